@@ -1,0 +1,123 @@
+"""NumPy and CuPy arrays treated alike, and other libraries' arrays taken in through DLPack."""
+
+import ctypes
+import sys
+from types import ModuleType, SimpleNamespace
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from attnkit import cuda_runtime
+
+Array: TypeAlias = Any  # numpy.ndarray or cupy.ndarray; CuPy is optional, so its type cannot be named
+
+BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+DTYPES: dict[str, np.dtype] = {
+    "float64": np.dtype(np.float64),
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": BFLOAT16,
+}
+
+_DLPACK_HOST_DEVICES = (1, 3)  # plain and page-locked host memory
+_DLPACK_CUDA_DEVICES = (2, 13)  # plain and managed device memory
+_DLPACK_UINT, _DLPACK_BFLOAT = 1, 4
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def as_array(name: str, value: Any) -> Array:
+    """`value` as a NumPy or CuPy array over the same memory."""
+    cupy = sys.modules.get("cupy")
+    if type(value) is np.ndarray or (cupy and isinstance(value, cupy.ndarray)):
+        return value
+    if isinstance(value, np.ma.MaskedArray):
+        raise TypeError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if not hasattr(value, "__dlpack_device__"):
+        raise TypeError(f"{name} must be a NumPy, CuPy or DLPack array, got {type(value).__name__}")
+    device_type = value.__dlpack_device__()[0]
+    if device_type not in _DLPACK_HOST_DEVICES + _DLPACK_CUDA_DEVICES:
+        raise TypeError(f"{name} is on DLPack device type {device_type}; it must be on the CPU or a CUDA GPU")
+    try:
+        if device_type in _DLPACK_CUDA_DEVICES:
+            return cuda_runtime.cupy().from_dlpack(value)
+        export = _HostExport(value)
+        array = np.from_dlpack(export)
+    except BufferError as error:
+        raise TypeError(f"{name} cannot be shared through DLPack: {error}") from error
+    return array.view(BFLOAT16) if export.is_bfloat16 else array
+
+
+class _HostExport:
+    """NumPy's DLPack import refuses bfloat16, so this relabels it as uint16 on the way."""
+
+    def __init__(self, source: Any) -> None:
+        self.source = source
+        self.is_bfloat16 = False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self.source.__dlpack__(**options)
+        type_code = dlpack_type_code(capsule)
+        if type_code.value == _DLPACK_BFLOAT:
+            type_code.value, self.is_bfloat16 = _DLPACK_UINT, True
+        return capsule
+
+
+def dlpack_type_code(capsule: Any) -> ctypes.c_uint8:
+    """The `dtype.code` byte of the DLTensor in a capsule."""
+    name = _capsule_name(capsule)
+    tensor = _capsule_pointer(capsule, name) + (32 if name == b"dltensor_versioned" else 0)
+    return ctypes.c_uint8.from_address(tensor + 20)
+
+
+def device_of(array: Array) -> str:
+    return "cpu" if isinstance(array, np.ndarray) else "gpu"
+
+
+def place_of(array: Array) -> str:
+    """Where an array lives, telling one GPU from another."""
+    return "the CPU" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
+
+
+def library(device: str) -> ModuleType:
+    return np if device == "cpu" else cuda_runtime.cupy()
+
+
+def to_numpy(array: Array) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
+def address_of(array: Array) -> int:
+    return array.ctypes.data if isinstance(array, np.ndarray) else array.data.ptr
+
+
+def overlap(first: Array, second: Array) -> bool:
+    """Whether two arrays have a byte in common. Interleaved slices of one buffer have none."""
+    return first.size > 0 and second.size > 0 and np.shares_memory(_footprint(first), _footprint(second))
+
+
+def _footprint(array: Array) -> np.ndarray:
+    """A NumPy array over the same addresses, for address arithmetic only: they may be a GPU's."""
+    interface = {
+        "version": 3,
+        "data": (address_of(array), True),
+        "shape": array.shape,
+        "strides": array.strides,
+        "typestr": f"|V{array.itemsize}",
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
+
+
+def may_overlap_itself(array: Array) -> bool:
+    """False if each axis steps over all the finer ones, as in every slice or transpose of a plain array."""
+    extent = array.itemsize
+    for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if size > 1 and stride < extent:
+            return array.size > 0
+        extent += stride * (size - 1)
+    return False

@@ -1,0 +1,88 @@
+"""The CPU stages as the registry sees them. Each imports its kernel, and Numba, only when it first runs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attnkit.problem import Operands, Problem
+from attnkit.stage_base import Stage, setting
+
+MAX_SCORE_BYTES = 2**32
+_BLOCK_SIZES = range(1, 4097)
+
+
+@dataclass(frozen=True)
+class CpuNaive(Stage):
+    name = "cpu.naive"
+    device = "cpu"
+    idea = "three plain loops"
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        needed = problem.q_len * problem.kv_len * problem.sum_dtype.itemsize
+        if needed > MAX_SCORE_BYTES:
+            return f"one head's scores need {needed:,} bytes, and its limit is {MAX_SCORE_BYTES:,}"
+        return None
+
+    def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
+        return {"source": "cpu/naive.py"}
+
+    def forward(self, problem: Problem, operands: Operands) -> None:
+        from attnkit.cpu import head_by_head, naive
+
+        head_by_head.run(naive.attend, problem, operands)
+
+
+@dataclass(frozen=True)
+class CpuBlocked(Stage):
+    name = "cpu.blocked"
+    device = "cpu"
+    idea = "cache blocks and online softmax"
+
+    block_q: int = setting(_BLOCK_SIZES, default=128)
+    block_kv: int = setting(_BLOCK_SIZES, default=128)
+
+    def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
+        return {"source": "cpu/blocked.py", "block_q": self.block_q, "block_kv": self.block_kv}
+
+    def forward(self, problem: Problem, operands: Operands) -> None:
+        from attnkit.cpu import blocked, head_by_head
+
+        head_by_head.run(blocked.attend, problem, operands, self.block_q, self.block_kv)
+
+
+@dataclass(frozen=True)
+class CpuSimd(Stage):
+    name = "cpu.simd"
+    device = "cpu"
+    idea = "packed layouts and register-blocked vectors"
+
+    block_q: int | None = setting(_BLOCK_SIZES)
+    block_kv: int | None = setting(_BLOCK_SIZES)
+
+    def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
+        from attnkit.cpu import job, vector
+
+        plan = job.plan(problem, self.block_q, self.block_kv, self.most_threads())
+        return {"source": "cpu/simd.py", "vectors": vector.HOST.name, **plan._asdict()}
+
+    def most_threads(self) -> int:
+        return 1
+
+    def forward(self, problem: Problem, operands: Operands) -> None:
+        from attnkit.cpu import job, parallel
+
+        plan = job.plan(problem, self.block_q, self.block_kv, self.most_threads())
+        work = job.Job(problem, operands, plan)
+        parallel.run(work.worker, work.address, plan.threads)
+
+
+@dataclass(frozen=True)
+class CpuParallel(CpuSimd):
+    name = "cpu.parallel"
+    idea = "that kernel on every core, with tasks taken dynamically"
+
+    threads: int | None = setting(range(1, 1025))
+
+    def most_threads(self) -> int:
+        from attnkit.cpu import parallel
+
+        return self.threads or parallel.default_threads()

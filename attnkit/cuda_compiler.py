@@ -1,0 +1,106 @@
+"""Compile a `.cu` file with NVRTC, which needs no GPU, and keep the binary on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import re
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from attnkit import cuda_runtime
+
+SOURCE_ROOT = Path(__file__).parent / "cuda_src"
+_OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
+
+
+class Program(NamedTuple):
+    """Everything that decides a binary, apart from the sources and the compiler."""
+
+    file: str  # relative to cuda_src
+    architecture: str  # "sm_80", "sm_90a"
+    macros: tuple[tuple[str, object], ...] = ()
+    generated_headers: tuple[tuple[str, str], ...] = ()
+
+    def macro(self, name: str) -> Any:
+        return dict(self.macros)[name]
+
+
+class Binary(NamedTuple):
+    cubin: bytes
+    ptx: str
+    log: str  # the assembler's report: registers, spills, serialised wgmma
+
+    @property
+    def shared_bytes(self) -> int:
+        """The dynamic shared memory that the program asks for with `NEEDS_SHARED_MEMORY`."""
+        found = re.search(r"\bdynamic_shared_bytes = (\d+)", self.ptx)
+        return int(found[1]) if found else 0
+
+
+def cache_folder() -> Path:
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("ATTNKIT_CACHE_DIR") or Path(user_cache, "attnkit"))
+
+
+@functools.cache
+def build(program: Program) -> Binary:
+    """The program's binary, from the disk cache if no source, header or compiler has changed since."""
+    sources = _sources()
+    identity = repr((program, _OPTIONS, cuda_runtime.nvrtc().nvrtcVersion()[1:], sources))
+    path = cache_folder() / f"{Path(program.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.zip"
+    with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as entry:
+        return Binary(entry.read("cubin"), entry.read("ptx").decode(), entry.read("log").decode())
+    binary = _compile(program, sources)
+    with contextlib.suppress(OSError):  # with nowhere to write, the next process compiles again
+        _store(binary, path)
+    return binary
+
+
+@functools.cache
+def _sources() -> dict[str, str]:
+    paths = sorted(path for path in SOURCE_ROOT.rglob("*") if path.suffix in (".cu", ".cuh"))
+    return {path.relative_to(SOURCE_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
+
+
+def _store(binary: Binary, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        draft = Path(folder, path.name)
+        with zipfile.ZipFile(draft, "w") as entry:
+            for name, content in binary._asdict().items():
+                entry.writestr(name, content)
+        draft.replace(path)
+
+
+def _compile(program: Program, sources: Mapping[str, str]) -> Binary:
+    nvrtc = cuda_runtime.nvrtc()
+    # Headers go in as text, so that what is compiled is exactly what the cache key covers.
+    headers = {name: text for name, text in sources.items() if name.endswith(".cuh")}
+    headers.update(program.generated_headers)
+    options = [*_OPTIONS, f"-arch={program.architecture}"]
+    options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in program.macros]
+    _, handle = nvrtc.nvrtcCreateProgram(
+        sources[program.file].encode(),
+        program.file.encode(),
+        len(headers),
+        [text.encode() for text in headers.values()],
+        [name.encode() for name in headers],
+    )
+
+    def fetch(what: str) -> bytes:
+        buffer = bytearray(getattr(nvrtc, f"nvrtcGet{what}Size")(handle)[1])
+        getattr(nvrtc, f"nvrtcGet{what}")(handle, buffer)
+        return bytes(buffer)
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
+        log = fetch("ProgramLog").decode().rstrip("\0")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise RuntimeError(f"{program.file} does not compile with {' '.join(options)}:\n{log}")
+        return Binary(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(handle)

@@ -1,0 +1,40 @@
+// A warp's 16 x Width tile as tensor cores hold it in registers.
+//
+// Lane l has rows l / 4 and l / 4 + 8, and in each the columns 2 * (l % 4) and the next, of every 8. So a
+// row is shared by four neighbouring lanes, a quad.
+#pragma once
+#include "common/params.cuh"
+
+constexpr int QUAD = 4;
+
+INLINE int lane_in_quad() { return threadIdx.x % QUAD; }
+
+// The tile's row and column for a thread's row `r` (0 or 1) and its `c`th column.
+INLINE int fragment_row(int r) { return threadIdx.x % WARP / QUAD + 8 * r; }
+INLINE int fragment_column(int c) { return c / 2 * 8 + c % 2 + 2 * lane_in_quad(); }
+
+template <int Width> struct Fragment {
+  static constexpr int COLUMNS = Width / QUAD;  // per thread
+  float registers[2 * COLUMNS];
+
+  INLINE float& operator()(int r, int c) { return registers[c / 2 * 4 + 2 * r + c % 2]; }
+
+  // Calls visit(value, r, c) for all that this thread holds.
+  template <class Visit> INLINE void each(Visit visit) {
+    UNROLL for (int c = 0; c < COLUMNS; ++c)
+      UNROLL for (int r = 0; r < 2; ++r) visit((*this)(r, c), r, c);
+  }
+  INLINE void clear() {
+    each([](float& x, int, int) { x = 0; });
+  }
+};
+
+// A fragment rounded to 16 bits. Every four registers are then, as they lie, the left operand of a product.
+template <int Width> struct PackedFragment {
+  u32 registers[Width / 4];
+
+  INLINE void round_from(const Fragment<Width>& wide) {
+    UNROLL for (int i = 0; i < Width / 4; ++i)
+      registers[i] = Element::pair(wide.registers[2 * i], wide.registers[2 * i + 1]);
+  }
+};

@@ -1,0 +1,61 @@
+// The epilogue: normalise a warp's output fragment and write it, with the row statistics.
+// Macro: WIDE_STORES, true if the result is 16-bit and its rows are whole, aligned runs of 16 bytes.
+#pragma once
+#include "common/fragment_softmax.cuh"
+#include "common/work.cuh"
+
+// Lane l of a quad ends up with words[l] of each of the four lanes.
+INLINE void transpose_in_quad(u32 (&words)[QUAD]) {
+  UNROLL for (int bit = 1; bit < QUAD; bit *= 2) {
+    const bool upper = threadIdx.x & bit;
+    UNROLL for (int i = 0; i < QUAD; ++i) {
+      if (i & bit) continue;
+      const u32 received = __shfl_xor_sync(ALL_LANES, upper ? words[i] : words[i + bit], bit);
+      words[i] = upper ? received : words[i];
+      words[i + bit] = upper ? words[i + bit] : received;
+    }
+  }
+}
+
+template <int Width>
+INLINE void store_result(Fragment<Width>& out, const OnlineSoftmax& softmax, float scale, const Params& p,
+                         const WorkItem& item, int first_query) {
+  const auto result = p.out.of(item.batch, item.head);
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int query = first_query + fragment_row(r);
+    const bool exists = 0 <= query && query < item.q_end;
+    const float row_sum = sum_across<QUAD>(softmax.lane_sum[r]);
+    const float factor = row_sum == 0 ? 0 : ptx::reciprocal(row_sum);
+
+    if constexpr (WIDE_STORES && X_STORE == 4) {
+      Output* row = &result(query, 0) + 2 * lane_in_quad();
+      UNROLL for (int i = 0; i < Width / 8; ++i)
+        if (exists && 8 * i < p.v_dim) *reinterpret_cast<u32*>(row + 8 * i) = Element::pair(out(r, 2 * i) * factor, out(r, 2 * i + 1) * factor);
+    } else if constexpr (WIDE_STORES) {
+      // A lane holds 4 bytes of every 16. Trading them in the quad makes a quarter as many stores.
+      Output* row = &result(query, 0);
+      UNROLL for (int first = 0; first < Width; first += 8 * QUAD) {
+        u32 words[QUAD];
+        UNROLL for (int i = 0; i < QUAD; ++i) {
+          const int c = first / QUAD + 2 * i;
+          words[i] = Element::pair(out(r, c) * factor, out(r, c + 1) * factor);
+        }
+        transpose_in_quad(words);
+        const int column = first + 8 * lane_in_quad();
+        if (exists && column < p.v_dim)
+          *reinterpret_cast<uint4*>(row + column) = make_uint4(words[0], words[1], words[2], words[3]);
+      }
+    } else {
+      Output* next = &result(query, fragment_column(0));
+      const int columns = exists ? p.v_dim - fragment_column(0) : 0;
+      UNROLL for (int c = 0; c < out.COLUMNS; ++c) {
+        const Output value(out(r, c) * factor);
+        if (c / 2 * 8 + c % 2 < columns) *next = value;
+        next += (c % 2 ? 7 : 1) * result.column_stride;
+      }
+    }
+    if (exists && lane_in_quad() == 0)
+      p.store_row_statistics(item.batch, item.head, query, fmaxf(softmax.row_max[r] * scale, LOWEST), row_sum);
+  }
+  __syncwarp();  // or the compiler treats all that follows as divergent, and the main loop slows down
+}

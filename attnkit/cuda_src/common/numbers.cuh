@@ -1,0 +1,56 @@
+// The four dtypes under their NumPy names. The 16-bit ones only store; arithmetic is done in float32.
+#pragma once
+#include "ptx/basics.cuh"
+
+using float64 = double;
+using float32 = float;
+
+struct float16 {
+  u16 bits;
+
+  float16() = default;
+  INLINE explicit float16(float x) : bits(ptx::to_float16(x)) {}
+  INLINE operator float() const { return ptx::from_float16(bits); }
+  static INLINE u32 pair(float low, float high) { return ptx::to_float16_pair(low, high); }
+};
+
+// The upper half of a float32.
+struct bfloat16 {
+  u16 bits;
+
+  bfloat16() = default;
+  INLINE explicit bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+    bits = pair(x, 0);
+#else
+    const u32 wide = __float_as_uint(x);
+    bits = x != x ? 0x7fff : (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // to nearest, ties to even
+#endif
+  }
+  INLINE operator float() const { return __uint_as_float(u32(bits) << 16); }
+  static INLINE u32 pair(float low, float high) { return ptx::to_bfloat16_pair(low, high); }
+};
+
+template <class T> struct Arithmetic {
+  using type = float;
+  static constexpr float lowest = -0x1.fffffep127f;
+};
+template <> struct Arithmetic<double> {
+  using type = double;
+  static constexpr double lowest = -0x1.fffffffffffffp1023;
+};
+
+INLINE float minus_infinity() { return __uint_as_float(0xff800000); }
+
+__host__ __device__ constexpr int ceil_div(int count, int step) { return (count + step - 1) / step; }
+
+// Kahan's summation: what each addition rounds away is carried into the next, however many there are.
+template <class T> struct LongSum {
+  T total = 0, excess = 0;
+
+  INLINE void operator+=(T term) {
+    const T corrected = term - excess, next = total + corrected;
+    excess = isfinite(next) ? (next - total) - corrected : 0;
+    total = next;
+  }
+};

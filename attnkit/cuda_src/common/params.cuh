@@ -1,0 +1,64 @@
+// The argument of every attention kernel. gpu/params.py holds the host's copy.
+// Macros: ELEMENT, the dtype of q, k and v; OUTPUT, the dtype of the result.
+#pragma once
+#include "common/numbers.cuh"
+
+using Element = ELEMENT;
+using Output = OUTPUT;
+using Sum = Arithmetic<Element>::type;
+
+// Where a running maximum starts. It is finite, so that a row with no visible key never meets inf - inf.
+constexpr Sum LOWEST = Arithmetic<Element>::lowest;
+
+// One head of one sequence. Strides count elements, in 64 bits: an array may hold more than 2^31.
+template <class T> struct Matrix {
+  T* data;
+  i64 row_stride, column_stride;
+
+  INLINE T& operator()(int row, int column) const { return data[row * row_stride + column * column_stride]; }
+};
+
+template <class T> struct Tensor {
+  T* data;
+  i64 batch_stride, head_stride, row_stride, column_stride;
+
+  INLINE Matrix<T> of(int batch, int head) const {
+    return {data + batch * batch_stride + head * head_stride, row_stride, column_stride};
+  }
+};
+
+// The position of each sequence's first row.
+struct Offset {
+  const i64* per_sequence;  // may be null; the host has not seen these, so they are clamped
+  i64 shared;
+
+  INLINE int of(int batch) const {
+    constexpr i64 LIMIT = 1 << 30;
+    return shared + (per_sequence ? min(max(per_sequence[batch], -LIMIT), LIMIT) : 0);
+  }
+};
+
+struct Params {
+  Tensor<const Element> q, k, v;
+  Tensor<Output> out;
+  Sum *lse, *row_max, *row_sum;  // (batch, heads, q_len), contiguous; each may be null
+  Offset q_offset, kv_offset;
+  double q_scale, score_scale;  // score = score_scale * dot(q_scale * q, k); one of the two is 1
+  int batch, heads, group;      // `group` query heads share a key head
+  int q_len, kv_len, dim, v_dim;
+  int batch_origin, head_origin;  // what a variant adds to batch and head indices
+
+  INLINE void store_row_statistics(int batch, int head, int row, Sum max_of_row, Sum sum_of_row) const {
+    const i64 index = (i64(batch) * heads + head) * q_len + row;
+    if (lse) lse[index] = max_of_row + log(sum_of_row);
+    if (row_max) row_max[index] = max_of_row;
+    if (row_sum) row_sum[index] = sum_of_row;
+  }
+};
+
+// The factor that turns exp(score - row_max) into weights. An empty row gets 0, and NaN stays NaN.
+INLINE Sum normaliser(Sum row_sum) { return row_sum == 0 ? 0 : 1 / row_sum; }
+
+// A product that the compiler may not fuse into a later subtraction. Fused, a score near 1e11 minus its own
+// rounded value would be thousands rather than 0.
+INLINE Sum rounded_product(Sum a, Sum b) { return sizeof(Sum) == 8 ? Sum(__dmul_rn(a, b)) : Sum(__fmul_rn(a, b)); }

@@ -1,0 +1,10 @@
+// Writes COUNT integers, passed by value, to device memory. See gpu/staging.py.
+#include "ptx/basics.cuh"
+
+struct Values {
+  int at[COUNT];
+};
+
+extern "C" __global__ void upload(i64* target, const __grid_constant__ Values values) {
+  target[threadIdx.x] = values.at[threadIdx.x];
+}

@@ -1,0 +1,205 @@
+// gpu.hopper: flash attention arranged so that Hopper's tensor cores never wait.
+// Macros: DIM and V_DIM (padded), BLOCK_Q, BLOCK_KV, LOADER, and those of the headers.
+//
+// Removes: everything that stood between two matrix products.
+//   Loads     A producer warp has the copy engine (TMA) fill rings of tiles, ahead of their use.
+//   Products  Consumer warpgroups, 64 queries each, start `wgmma` straight from those tiles and go on.
+//   Softmax   It runs under the previous block's weights * v, and under the other consumers' products.
+//   Start-up  A block stays on its multiprocessor, and one work item's end overlaps the next one's start.
+// Next limit: the tensor cores and the card's power. At dim 64, exp2 takes as long as the products do.
+#include "common/fragment_mask.cuh"
+#include "common/fragment_store.cuh"
+#include "common/shared_memory.cuh"
+#include "hopper/loaders.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/scheduler.cuh"
+
+constexpr int CONSUMERS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUMERS;
+static_assert(BLOCK_Q % WARPGROUP_ROWS == 0 && (CONSUMERS == 2 || CONSUMERS == 3));
+
+// The producer needs few of its share of the 64K registers, and gives the rest to the consumers.
+using Loader = LOADER;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : Loader::REGISTERS;
+constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
+
+using QTile = SharedTile<WARPGROUP_ROWS, DIM>;
+using KTile = SharedTile<BLOCK_KV, DIM>;
+using VTile = SharedTile<BLOCK_KV, V_DIM>;
+
+constexpr int KV_STAGES = X_KVSTAGES;
+constexpr int Q_STAGES = X_QSTAGES == 2 && 2 * CONSUMERS * sizeof(QTile) + KV_STAGES * (sizeof(KTile) + sizeof(VTile)) <= 226 * 1024 ? 2 : 1;
+
+struct Job {
+  WorkItem item;
+  int exists;  // 0 tells the block to stop
+};
+
+struct Shared {
+  QTile q[CONSUMERS][Q_STAGES];
+  KTile k[KV_STAGES];
+  VTile v[KV_STAGES];
+  Job jobs[2];
+  RingBarriers<Q_STAGES> q_barriers[CONSUMERS];
+  RingBarriers<KV_STAGES> k_barriers, v_barriers;
+  RingBarriers<2> job_barriers;
+};
+NEEDS_SHARED_MEMORY(Shared)
+
+INLINE Job receive(Ring<Job, 2>& jobs) {
+  const Job job = jobs.wait();
+  __syncwarp();  // every lane has its copy
+  jobs.release();
+  return job;
+}
+
+// Draws work items and loads their tiles, in the order in which the consumers need them: k runs one block
+// ahead of v. An item whose queries see nothing still gets one block, wholly masked.
+INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, const Source& q, const Source& k,
+                    const Source& v) {
+  Ring announcements(shared.jobs, shared.job_barriers), jobs(shared.jobs, shared.job_barriers);
+  Ring k_ring(shared.k, shared.k_barriers);
+  Ring v_ring(shared.v, shared.v_barriers);
+
+  auto next_job = [&](bool first) {
+    if (threadIdx.x == 0)
+      announcements.write([&](Job& job, ptx::Barrier& filled) {
+        const u32 number = first ? blockIdx.x : schedule.draw(p);
+        job.exists = number < schedule.item_count(p);
+        if (job.exists) job.item = schedule.item(p, number, BLOCK_Q);
+#if X_PREFETCH
+        if (job.exists) for (int c = 0; c < CONSUMERS; ++c) for (int n = 0; n < QTile::PANELS; ++n)
+          ptx::prefetch_box(q.map, 64 * n, job.item.q_begin + 64 * c, job.item.head, job.item.batch);
+#endif
+        filled.arrive();
+      });
+    __syncwarp();
+    return receive(jobs);
+  };
+  auto load = [](auto& ring, const Source& source, int batch, int head, int first_row) {
+    ring.write([&](auto& tile, ptx::Barrier& filled) { Loader::load(tile, filled, source, batch, head, first_row); });
+  };
+
+  Job job = next_job(true);
+  load(k_ring, k, job.item.batch, job.item.kv_head, job.item.kv_begin);
+  for (u32 items_done = 0; job.exists; ++items_done) {
+    const WorkItem item = job.item;
+    NO_UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      Ring q_ring(shared.q[consumer], shared.q_barriers[consumer]);
+      q_ring.count = items_done;
+      load(q_ring, q, item.batch, item.head, item.q_begin + consumer * WARPGROUP_ROWS);
+    }
+    int key = item.kv_begin;
+    NO_UNROLL for (; key + BLOCK_KV < item.kv_end; key += BLOCK_KV) {
+      load(k_ring, k, item.batch, item.kv_head, key + BLOCK_KV);
+      load(v_ring, v, item.batch, item.kv_head, key);
+    }
+    job = next_job(false);
+    if (job.exists) load(k_ring, k, job.item.batch, job.item.kv_head, job.item.kv_begin);
+    load(v_ring, v, item.batch, item.kv_head, key);
+  }
+}
+
+// Each step starts two products: this block's scores, and the previous block's weights * v.
+INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
+  Ring jobs(shared.jobs, shared.job_barriers);
+  Ring q(shared.q[consumer], shared.q_barriers[consumer]);
+  Ring k(shared.k, shared.k_barriers);
+  Ring v(shared.v, shared.v_barriers);
+  const Turns<CONSUMERS> turns(consumer);
+  const int first_row = 16 * warp;  // of this warp, within an item
+  const float scale = deferred_scale(p);
+
+  Fragment<BLOCK_KV> scores;
+  PackedFragment<BLOCK_KV> weights;
+  Fragment<V_DIM> out;
+  OnlineSoftmax softmax;
+  Correction late{{1, 1}, false};
+
+  auto start_both_products = [&] {
+    k.wait();
+    turns.wait();
+    start_product_transposed(scores, q.current(), k.current());
+    if (X_LATE) { if (LAZY_RESCALE) late.apply(out); else Correction{{late.factor[0], late.factor[1]}, true}.apply(out); }
+    start_adding_product(out, weights, X_VWAIT ? v.current() : v.wait());
+    turns.pass();
+  };
+  auto exponentiate_scores = [&](const WorkItem& item, int first_key) {
+    k.release();
+    if (first_key + BLOCK_KV >= item.kv_end) q.release();
+    apply_variant(scores, p, item, item.q_begin + first_row, first_key);
+    return softmax.update(scores, scale);
+  };
+  auto finish_output_product = [&] {
+    ptx::pin(scores.registers);
+    if (X_VWAIT) v.wait_for_next();
+    finish_products<0>(out, weights);
+    v.release();
+    weights.round_from(scores);
+  };
+
+  WorkItem item = receive(jobs).item;
+  start_product_transposed(scores, q.wait(), k.wait());
+  finish_products<0>(scores);
+  exponentiate_scores(item, item.kv_begin);
+  weights.round_from(scores);
+  out.clear();
+  if (X_VWAIT) v.wait();
+
+  while (true) {
+    NO_UNROLL for (int key = item.kv_begin + BLOCK_KV; key < item.kv_end; key += BLOCK_KV) {
+      start_both_products();
+      finish_products<1>(scores);
+      const Correction correction = exponentiate_scores(item, key);
+      finish_output_product();
+      if (X_LATE) late = correction; else correction.apply(out);
+    }
+
+    const Job next = receive(jobs);
+    if (!next.exists) break;
+
+    // The same step across the seam: the next item's first scores, and this item's last weights * v.
+    const OnlineSoftmax finished = softmax;
+    softmax = {};
+    q.wait();
+    start_both_products();
+    finish_products<1>(scores);
+    exponentiate_scores(next.item, next.item.kv_begin);
+    finish_output_product();
+    store_result(out, finished, scale, p, item, item.q_begin + first_row);
+    out.clear();
+    late = {{1, 1}, false};
+    item = next.item;
+  }
+
+  if (X_LATE) late.apply(out);
+  start_adding_product(out, weights, v.wait());
+  finish_products<0>(out, weights);
+  store_result(out, softmax, scale, p, item, item.q_begin + first_row);
+}
+
+extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) void hopper_forward(
+    const __grid_constant__ Params p, const __grid_constant__ Schedule schedule,
+    const __grid_constant__ ptx::TensorMap q_map, const __grid_constant__ ptx::TensorMap k_map,
+    const __grid_constant__ ptx::TensorMap v_map) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    for (auto& barriers : shared.q_barriers) barriers.init(Loader::SIGNALLING_THREADS, 4);
+    shared.k_barriers.init(Loader::SIGNALLING_THREADS, CONSUMER_WARPS);
+    shared.v_barriers.init(Loader::SIGNALLING_THREADS, CONSUMER_WARPS);
+    shared.job_barriers.init(1, Loader::WARPS + CONSUMER_WARPS);
+    ptx::publish_to_async_units();
+  }
+  __syncthreads();
+
+  // The shuffle tells the compiler that this is the same in every lane, which frees per-lane registers.
+  const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+  if (warp < 4) {
+    ptx::shrink_registers<PRODUCER_REGISTERS>();
+    if (warp < Loader::WARPS)
+      produce(shared, p, schedule, {q_map, p.q, p.q_len, p.dim}, {k_map, p.k, p.kv_len, p.dim},
+              {v_map, p.v, p.kv_len, p.v_dim});
+  } else {
+    ptx::grow_registers<CONSUMER_REGISTERS>();
+    consume(shared, p, warp / 4 - 1, warp - 4);
+  }
+}

@@ -1,0 +1,60 @@
+// How the warps of a block hand things to each other.
+#pragma once
+#include "ptx/barriers.cuh"
+#include "ptx/wgmma.cuh"
+
+// The barriers of a ring of slots. They lie apart from the slots, whose alignment would pad them to 1 KB.
+template <int Stages> struct RingBarriers {
+  ptx::Barrier filled[Stages], freed[Stages];
+
+  INLINE void init(int writing_threads, int reading_warps) {
+    for (int i = 0; i < Stages; ++i) {
+      filled[i].init(writing_threads);
+      freed[i].init(reading_warps);
+    }
+  }
+};
+
+// A thread's place in a ring of slots in shared memory. Writers and readers each go round it in order.
+template <class Slot, int Stages> struct Ring {
+  Slot (&slots)[Stages];
+  RingBarriers<Stages>& barriers;
+  u32 count = 0;
+
+  INLINE Ring(Slot (&slots)[Stages], RingBarriers<Stages>& barriers) : slots(slots), barriers(barriers) {}
+
+  // Writers. `fill(slot, filled)` must see to it that `filled` is signalled.
+  template <class Fill> INLINE void write(Fill fill) {
+    barriers.freed[index()].wait(lap() ^ 1);  // on the first lap, this returns at once
+    fill(slots[index()], barriers.filled[index()]);
+    ++count;
+  }
+
+  // Readers, a whole warp at a time.
+  INLINE const Slot& wait() {
+    barriers.filled[index()].wait(lap());
+    return current();
+  }
+  INLINE void wait_for_next() { barriers.filled[(count + 1) % Stages].wait((count + 1) / Stages % 2); }
+  INLINE const Slot& current() const { return slots[index()]; }
+  INLINE void release() {
+    if (ptx::elected()) barriers.freed[index()].arrive();
+    ++count;
+  }
+
+ private:
+  INLINE u32 index() const { return count % Stages; }
+  INLINE u32 lap() const { return count / Stages % 2; }
+};
+
+// The right to start products goes round the consumer warpgroups ("ping-pong"). That keeps them out of step,
+// so that while one does its softmax, another has the tensor cores.
+template <int Consumers> struct Turns {
+  int consumer;
+
+  INLINE explicit Turns(int consumer) : consumer(consumer) {
+    if (consumer == Consumers - 1) pass();
+  }
+  INLINE void wait() const { if (X_PINGPONG) ptx::named_wait(1 + consumer, 2 * ptx::WARPGROUP); }
+  INLINE void pass() const { if (X_PINGPONG) ptx::named_arrive(1 + (consumer + 1) % Consumers, 2 * ptx::WARPGROUP); }
+};

@@ -1,0 +1,45 @@
+// Hopper's matrix instruction. Four warps, a warpgroup, start d (64 x Width) += a (64 x 16) * b (16 x Width)
+// together and carry on while the tensor cores work.
+#pragma once
+#include "ptx/basics.cuh"
+
+namespace ptx {
+
+constexpr int WARPGROUP = 4 * WARP;
+
+// Where an operand lies in shared memory: 128-byte rows, swizzled, in groups of eight.
+struct Descriptor {
+  u32 low;
+
+  INLINE Descriptor(const void* start, int panel_bytes) : low(shared_address(start) / 16 + (panel_bytes / 16 << 16)) {}
+  INLINE Descriptor operator+(int bytes) const {
+    Descriptor moved = *this;
+    moved.low += bytes / 16;
+    return moved;
+  }
+  INLINE u64 bits() const {
+    constexpr u64 BYTES_PER_8_ROWS = 1024, SWIZZLE_128 = 1;
+    return low | BYTES_PER_8_ROWS / 16 << 32 | SWIZZLE_128 << 62;
+  }
+};
+
+template <int Width> struct Wgmma;
+#include "generated/wgmma_shapes.cuh"  // wgmma_shape.cuh.in, filled in for each width by gpu/wgmma.py
+
+INLINE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits until at most the newest `Running` committed groups are unfinished.
+template <int Running> INLINE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
+}
+
+// The compiler does not know that wgmma uses its registers after it is issued. No access crosses a pin.
+template <int Count> INLINE void pin(float (&registers)[Count]) {
+  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <int Count> INLINE void pin(u32 (&registers)[Count]) {
+  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
+}  // namespace ptx

@@ -1,0 +1,1 @@
+"""The host half of each GPU stage: choose a configuration, allocate, launch."""

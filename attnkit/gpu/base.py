@@ -1,0 +1,84 @@
+"""What the GPU stages share."""
+
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from attnkit import cuda_compiler, cuda_runtime
+from attnkit.arrays import DTYPES
+from attnkit.cuda_compiler import Program
+from attnkit.cuda_runtime import Gpu
+from attnkit.gpu import staging
+from attnkit.problem import Operands, Problem
+from attnkit.stage_base import Stage
+
+MAX_ROWS = 2**31 - 1
+_CUDA_TYPES = {dtype: name for name, dtype in DTYPES.items()}  # common/numbers.cuh uses the same names
+
+
+@dataclass(frozen=True)
+class GpuStage(Stage):
+    device = "gpu"
+
+    def why_not_on(self, capability: int) -> str | None:
+        return None if capability >= 70 else "it needs compute capability 7.0 or later"
+
+    def why_unavailable(self) -> str | None:
+        if missing := cuda_runtime.what_is_missing():
+            return missing
+        gpu = cuda_runtime.current_gpu()
+        if reason := self.why_not_on(gpu.capability):
+            return f"{reason}, and the {gpu.name} has {gpu.capability / 10}"
+        if gpu.capability not in cuda_runtime.architectures():
+            extra = "cuda12" if gpu.capability < min(cuda_runtime.architectures()) else "cuda13"
+            return f"the installed NVRTC cannot compile for the {gpu.name}; install attnkit's {extra} extra"
+        return None
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        if problem.rows > MAX_ROWS:
+            return f"batch * heads * q_len must be at most {MAX_ROWS} on the GPU, got {problem.rows}"
+        return None
+
+    @abstractmethod
+    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+        """What to compile, for `operands` or else for contiguous arrays. Lengths never enter it."""
+
+    @abstractmethod
+    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
+        """Queues the kernels. Every element of `operands` is aligned to its size."""
+
+    def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
+        program = self.program(problem, cuda_runtime.current_gpu(), operands)
+        macros = {name.lower(): value for name, value in program.macros}
+        return {"source": f"cuda_src/{program.file}", "architecture": program.architecture, **macros}
+
+    def forward(self, problem: Problem, operands: Operands) -> None:
+        aligned = staging.aligned_operands(operands)
+        self.launch(problem, cuda_runtime.current_gpu(), aligned)
+        if aligned.out is not operands.out:
+            staging.copy_bytes(operands.out, aligned.out)
+
+
+def macros(problem: Problem, **choices: object) -> tuple[tuple[str, object], ...]:
+    """What common/params.cuh and common/variant.cuh expect, and then a kernel's own choices."""
+    return (
+        ("ELEMENT", _CUDA_TYPES[problem.dtype]),
+        ("OUTPUT", _CUDA_TYPES[problem.out_dtype]),
+        ("VARIANT", "Causal" if problem.causal else "Dense"),
+        *((name.upper(), value) for name, value in choices.items()),
+    )
+
+
+def why_tiles_overflow(program: Program, gpu: Gpu) -> str | None:
+    needed = cuda_compiler.build(program).shared_bytes
+    if needed > gpu.shared_bytes:
+        return f"these tiles need {needed} bytes of shared memory, and the {gpu.name} has {gpu.shared_bytes}"
+    return None
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step

@@ -1,0 +1,43 @@
+"""`gpu.flash`: one fused kernel on the ordinary cores, for every dtype, dim and GPU."""
+
+from dataclasses import dataclass
+
+from attnkit import cuda_runtime, launch
+from attnkit.cuda_compiler import Program
+from attnkit.cuda_runtime import Gpu
+from attnkit.gpu import params
+from attnkit.gpu.base import GpuStage, ceil_div, macros, round_up, why_tiles_overflow
+from attnkit.problem import Operands, Problem
+from attnkit.stage_base import setting
+
+_SIDE = 16  # a block is a square of threads
+_OUTPUT_TILE_BYTES = 64 * 1024  # the output tile lives in registers: this is 64 of them per thread
+
+
+@dataclass(frozen=True)
+class GpuFlash(GpuStage):
+    name = "gpu.flash"
+    idea = "one fused kernel with online softmax"
+
+    block_q: int | None = setting(range(_SIDE, 129, _SIDE))
+    block_kv: int | None = setting(range(_SIDE, 129, _SIDE))
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        if reason := super().why_unsupported(problem):
+            return reason
+        if self.block_q or self.block_kv:
+            gpu = cuda_runtime.current_gpu()
+            return why_tiles_overflow(self.program(problem, gpu), gpu)
+        return None
+
+    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+        v_dim, size = round_up(problem.v_dim, 64), problem.sum_dtype.itemsize
+        fitting = next(rows for rows in (64, 32, 16) if rows * v_dim * size <= _OUTPUT_TILE_BYTES)
+        block_q, block_kv = self.block_q or fitting, self.block_kv or (64 if size == 4 else 32)
+        choices = macros(problem, block_q=block_q, block_kv=block_kv, v_dim=v_dim)
+        return Program("forward/3_flash.cu", f"sm_{gpu.capability}", choices)
+
+    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
+        program, packed = self.program(problem, gpu), params.pack(problem, operands)
+        blocks = problem.batch * problem.heads * ceil_div(problem.q_len, program.macro("BLOCK_Q"))
+        launch.Kernel(program, "flash_forward", (params.PARAMS,)).launch(blocks, (_SIDE, _SIDE), packed.fields)

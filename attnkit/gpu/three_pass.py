@@ -1,0 +1,83 @@
+"""`gpu.naive` and `gpu.tiled`: three kernels that pass the whole score matrix through device memory."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from attnkit import cuda_runtime, launch
+from attnkit.cuda_compiler import Program
+from attnkit.cuda_runtime import Gpu
+from attnkit.errors import UnsupportedError
+from attnkit.gpu import params
+from attnkit.gpu.base import GpuStage, ceil_div, macros
+from attnkit.problem import Operands, Problem
+from attnkit.stage_base import setting
+
+_THREADS = 256
+_WARP = 32
+
+Grids = dict[str, tuple[int, tuple[int, ...]]]
+
+
+@dataclass(frozen=True)
+class _ThreePass(GpuStage):
+    @abstractmethod
+    def grids(self, problem: Problem) -> Grids:
+        """Each kernel's name, blocks and threads, in the order of launch."""
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        gpu = cuda_runtime.current_gpu()
+        if _score_bytes(problem) > gpu.memory_bytes:
+            return f"its scores need {_score_bytes(problem):,} bytes, and the GPU has {gpu.memory_bytes:,}"
+        return super().why_unsupported(problem)
+
+    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
+        try:
+            scores = launch.scratch(problem.rows * problem.kv_len, problem.sum_dtype)
+        except MemoryError as error:
+            raise UnsupportedError(
+                f"{self} cannot run: its scores need {_score_bytes(problem):,} bytes, more than the GPU has "
+                "free. gpu.flash needs none"
+            ) from error
+        program, packed = self.program(problem, gpu), params.pack(problem, operands)
+        for name, (blocks, threads) in self.grids(problem).items():
+            kernel = launch.Kernel(program, name, (params.PARAMS, params.POINTER))
+            kernel.launch(blocks, threads, packed.fields, scores.data.ptr)
+
+
+def _score_bytes(problem: Problem) -> int:
+    return problem.rows * problem.kv_len * problem.sum_dtype.itemsize
+
+
+@dataclass(frozen=True)
+class GpuNaive(_ThreePass):
+    name = "gpu.naive"
+    idea = "three kernels: scores, softmax, output"
+
+    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+        return Program("forward/1_naive.cu", f"sm_{gpu.capability}", macros(problem))
+
+    def grids(self, problem: Problem) -> Grids:
+        return {
+            "naive_scores": (ceil_div(problem.rows * problem.kv_len, _THREADS), (_THREADS,)),
+            "naive_softmax": (ceil_div(problem.rows, _THREADS), (_THREADS,)),
+            "naive_output": (ceil_div(problem.rows * problem.v_dim, _THREADS), (_THREADS,)),
+        }
+
+
+@dataclass(frozen=True)
+class GpuTiled(_ThreePass):
+    name = "gpu.tiled"
+    idea = "shared-memory tiles and warp reductions"
+
+    tile: int = setting(range(4, 33), default=16)
+
+    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+        return Program("forward/2_tiled.cu", f"sm_{gpu.capability}", macros(problem, tile=self.tile))
+
+    def grids(self, problem: Problem) -> Grids:
+        row_tiles = problem.batch * problem.heads * ceil_div(problem.q_len, self.tile)
+        return {
+            "tiled_scores": (row_tiles * ceil_div(problem.kv_len, self.tile), (self.tile, self.tile)),
+            "tiled_softmax": (ceil_div(problem.rows, _THREADS // _WARP), (_WARP, _THREADS // _WARP)),
+            "tiled_output": (row_tiles * ceil_div(problem.v_dim, self.tile), (self.tile, self.tile)),
+        }

@@ -1,0 +1,25 @@
+"""Write out the `wgmma` instructions that a kernel needs. Each width names its registers one by one."""
+
+import functools
+from string import Template
+
+from attnkit.cuda_compiler import SOURCE_ROOT
+
+
+@functools.cache
+def header(ptx_type: str, *widths: int) -> tuple[str, str]:
+    """The name and text of the header that ptx/wgmma.cuh includes."""
+    template = Template((SOURCE_ROOT / "ptx" / "wgmma_shape.cuh.in").read_text("utf-8"))
+    shapes = []
+    for width in sorted(set(widths)):
+        count = width // 2
+        shapes.append(
+            template.substitute(
+                {f"operand{i}": f"%{count + i}" for i in range(5)},
+                width=width,
+                type=ptx_type,
+                accumulators=", ".join(f"%{i}" for i in range(count)),
+                outputs=", ".join(f'"+f"(d[{i}])' for i in range(count)),
+            )
+        )
+    return "generated/wgmma_shapes.cuh", "\n".join(shapes)

@@ -1,0 +1,72 @@
+"""Load compiled kernels through `cupy.RawModule` and launch them. Nothing here knows of attention."""
+
+import functools
+import tempfile
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from attnkit import cuda_compiler, cuda_runtime
+from attnkit.arrays import Array
+from attnkit.cuda_compiler import Program
+
+_MAX_BLOCKS = 2**31 - 1
+_held_by_graphs: list[Array] = []
+_per_thread = threading.local()
+
+
+class Kernel(NamedTuple):
+    program: Program
+    name: str
+    parameters: tuple[np.dtype, ...]  # a structured dtype stands for a struct, uint64 for a pointer
+
+    def launch(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> None:
+        """Starts a one-axis grid on the current stream; the other two axes would stop at 65535."""
+        # A raw kernel neither counts nor converts its arguments.
+        if len(arguments) != len(self.parameters):
+            raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, got {len(arguments)}")
+        if not 1 <= blocks <= _MAX_BLOCKS:
+            raise ValueError(f"{self.name} would need {blocks} blocks; a grid holds 1 to {_MAX_BLOCKS}")
+        by_value = tuple(np.array([x], dtype) for x, dtype in zip(arguments, self.parameters, strict=True))
+        function, shared_bytes = _load(self.program, self.name, cuda_runtime.current_gpu_id())
+        function((blocks,), threads, by_value, shared_mem=shared_bytes)
+
+
+@functools.cache
+def _load(program: Program, name: str, gpu_id: int) -> tuple[Any, int]:
+    binary = cuda_compiler.build(program)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"{name}.cubin")
+        path.write_bytes(binary.cubin)
+        function = cuda_runtime.cupy().RawModule(path=str(path)).get_function(name)
+        function.max_dynamic_shared_size_bytes = binary.shared_bytes
+    return function, binary.shared_bytes
+
+
+def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    """Uninitialised device memory for the launches that follow on the current stream.
+
+    CuPy's pool reuses memory only within a stream, so it may be dropped as soon as they are queued. A
+    captured graph can replay at any later time, so what it uses is never given back.
+    """
+    cupy = cuda_runtime.cupy()
+    array = cupy.empty(shape, dtype)
+    if cupy.cuda.get_current_stream().is_capturing():
+        _held_by_graphs.append(array)
+    return array
+
+
+def zeroed_counter() -> Array:
+    """A uint32 that is 0 when the next kernel starts. That kernel must leave it at 0, to spare a memset."""
+    stream = cuda_runtime.cupy().cuda.get_current_stream()
+    # Per thread, because one handle stands for every thread's own default stream.
+    counters = {} if stream.is_capturing() else vars(_per_thread).setdefault("counters", {})
+    key = cuda_runtime.current_gpu_id(), stream.ptr
+    if key not in counters:
+        counters[key] = scratch(1, np.uint32)
+        counters[key].data.memset_async(0, 4, stream)
+    return counters[key]

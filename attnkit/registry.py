@@ -1,0 +1,88 @@
+"""The one table of stages. Dispatch, the tests and the benchmark all read it."""
+
+import dataclasses
+import re
+
+from attnkit.cpu.stages import CpuBlocked, CpuNaive, CpuParallel, CpuSimd
+from attnkit.errors import UnsupportedError
+from attnkit.gpu.flash import GpuFlash
+from attnkit.gpu.hopper import GpuHopper
+from attnkit.gpu.three_pass import GpuNaive, GpuTiled
+from attnkit.problem import Problem
+from attnkit.stage_base import Stage
+
+# Slowest first on each device.
+LADDER: dict[str, Stage] = {
+    rung.name: rung
+    for rung in (
+        CpuNaive(),
+        CpuBlocked(),
+        CpuSimd(),
+        CpuParallel(),
+        GpuNaive(),
+        GpuTiled(),
+        GpuFlash(),
+        GpuHopper(),
+    )
+}
+
+
+def stages() -> list[Stage]:
+    """The stages that can run on this machine, slowest first on each device.
+
+    Each has a `name`, a `device` ("cpu" or "gpu") and the `idea` that it adds to the one before.
+    """
+    return [rung for rung in LADDER.values() if not rung.why_unavailable()]
+
+
+def stage(name: str, **settings: int | None) -> Stage:
+    """A stage with its tiles or threads set, to pass as `attention(..., stage=...)`.
+
+    `stage("gpu.flash", block_q=64, block_kv=32)` and `stage("gpu.flash:block_q=64,block_kv=32")` are equal.
+    """
+    if not isinstance(name, str):
+        raise TypeError(f"stage must be a name such as 'cpu.simd' or a stage object, got {name!r}")
+    name, _, spelled = name.partition(":")
+    if name not in LADDER:
+        raise ValueError(f"there is no stage {name!r}; the stages are {', '.join(LADDER)}")
+    if not spelled and not settings:
+        return LADDER[name]
+    for pair in filter(None, spelled.split(",")):
+        if not (match := re.fullmatch(r"\s*(\w+)\s*=\s*(-?\d+)\s*", pair)):
+            raise ValueError(f"a stage's settings are written like {name}:block_q=64, got {pair!r}")
+        settings.setdefault(match[1], int(match[2]))
+    known = [item.name for item in dataclasses.fields(LADDER[name])]
+    for key in settings:
+        if key not in known:
+            raise TypeError(f"{name} has no setting {key!r}; it has {', '.join(known) or 'none'}")
+    return dataclasses.replace(LADDER[name], **settings)
+
+
+def fastest_first(device: str) -> list[Stage]:
+    return [rung for rung in reversed(LADDER.values()) if rung.device == device]
+
+
+def refusal(rung: Stage, problem: Problem) -> str | None:
+    """Why `rung` cannot take `problem` on this machine, or None if it can."""
+    if missing := rung.why_unavailable():
+        return missing
+    if rung.device != problem.device:
+        move = "cupy.asarray" if rung.device == "gpu" else "cupy.asnumpy"
+        return f"the arrays are on the {problem.device.upper()} ({move} moves them)"
+    return rung.why_unsupported(problem)
+
+
+def choose(requested: str | Stage | None, problem: Problem) -> Stage:
+    """The requested stage, or else the fastest that fits. A requested stage is never replaced."""
+    if requested is None:
+        reasons = []
+        for rung in fastest_first(problem.device):
+            if not (reason := refusal(rung, problem)):
+                return rung
+            reasons.append(reason)
+        raise UnsupportedError(f"no stage can run: {'; '.join(dict.fromkeys(reasons))}")
+    rung = requested if isinstance(requested, Stage) else stage(requested)
+    if reason := refusal(rung, problem):
+        able = [other.name for other in fastest_first(problem.device) if not refusal(other, problem)]
+        raise UnsupportedError(f"{rung} cannot run: {reason}. Stages that can: {', '.join(able) or 'none'}")
+    return rung

@@ -1,0 +1,69 @@
+"""The shapes and options of the correctness matrix."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Shape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    dim: int
+    v_dim: int
+
+    def __str__(self) -> str:
+        return f"b{self.batch}-h{self.heads}on{self.kv_heads}-{self.q_len}x{self.kv_len}-d{self.dim}v{self.v_dim}"
+
+    def random_inputs(self, dtype: np.dtype, layout: str = "bhld", seed: int = 0) -> list[np.ndarray]:
+        """Standard normal q, k and v, contiguous in `layout`."""
+        generator = np.random.default_rng(seed)
+        drawn = np.float64 if dtype == np.float64 else np.float32
+        return [generator.standard_normal(shape, drawn).astype(dtype, copy=False) for shape in self.arrays(layout)]
+
+    def arrays(self, layout: str = "bhld") -> list[tuple[int, int, int, int]]:
+        """The shapes of q, k and v."""
+        return [
+            (self.batch, heads, length, dim) if layout == "bhld" else (self.batch, length, heads, dim)
+            for heads, length, dim in (
+                (self.heads, self.q_len, self.dim),
+                (self.kv_heads, self.kv_len, self.dim),
+                (self.kv_heads, self.kv_len, self.v_dim),
+            )
+        ]
+
+
+SHAPES = (
+    Shape(1, 1, 1, 1, 1, 1, 1),
+    Shape(2, 2, 2, 256, 256, 64, 64),  # whole tiles
+    Shape(2, 3, 3, 193, 257, 64, 64),  # one past a tile
+    Shape(1, 2, 1, 383, 127, 128, 128),  # one short of a tile, with more queries than keys
+    Shape(3, 4, 2, 1, 700, 128, 128),
+    Shape(1, 5, 1, 130, 130, 80, 80),
+    Shape(1, 14, 2, 33, 65, 96, 96),
+    Shape(1, 2, 2, 140, 300, 192, 128),
+    Shape(1, 2, 1, 200, 170, 256, 256),
+    Shape(2, 1, 1, 70, 150, 8, 200),
+    Shape(2, 2, 1, 150, 131, 20, 100),  # rows of 16-bit elements aligned to 8 bytes
+    Shape(1, 3, 1, 77, 290, 33, 7),  # and to 2
+    Shape(1, 2, 1, 45, 70, 512, 512),
+    Shape(5, 60, 20, 9, 5, 64, 64),  # more heads than a GPU has multiprocessors
+)
+
+# Each gives the keyword arguments for a shape.
+OPTIONS: dict[str, Callable[[Shape], dict[str, Any]]] = {
+    "plain": lambda shape: {},
+    "causal": lambda shape: {"causal": True},
+    "causal-from-the-start": lambda shape: {"causal": True, "q_offset": 0},
+    "causal-per-sequence": lambda shape: {
+        "causal": True,
+        "q_offset": [1000 + 37 * b for b in range(shape.batch)],
+        "kv_offset": [1003 - 11 * b for b in range(shape.batch)],
+    },
+    "sharp-blhd": lambda shape: {"scale": 1.5, "layout": "blhd"},
+    "causal-zero-scale": lambda shape: {"causal": True, "scale": 0},
+    "causal-negative-scale": lambda shape: {"causal": True, "scale": -0.2},
+}

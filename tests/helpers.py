@@ -1,0 +1,89 @@
+"""Parameters and checks that the test files share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import attnkit
+from attnkit import arrays, registry
+from attnkit.arguments import check_call
+from attnkit.arrays import DTYPES
+from attnkit.verify import accuracy
+
+F64, F32, F16, BF16 = DTYPES.values()
+PACKAGE = Path(attnkit.__file__).parent
+
+
+def _marks(device):
+    return [pytest.mark.gpu] if device == "gpu" else []
+
+
+def stage_dtype_params(device=None, dtypes=(F64, F32, F16, BF16)):
+    """Every stage with each dtype that it is meant to take."""
+    return [
+        pytest.param(stage, dtype, id=f"{name}-{dtype}", marks=_marks(stage.device))
+        for name, stage in registry.LADDER.items()
+        for dtype in dtypes
+        if device in (None, stage.device) and (name != "gpu.hopper" or dtype.itemsize == 2)
+    ]
+
+
+every_stage_and_dtype = pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params())
+every_gpu_stage = pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params("gpu", [F16]))
+every_stage = pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F16]))
+both_devices = pytest.mark.parametrize("device", [pytest.param(d, marks=_marks(d)) for d in ("cpu", "gpu")])
+
+
+def on(device, *values):
+    return [arrays.library(device).asarray(value) for value in values]
+
+
+def host(array):
+    return arrays.to_numpy(array)
+
+
+def require(stage):
+    if reason := stage.why_unavailable():
+        pytest.skip(reason)
+
+
+def run(stage, q, k, v, **options):
+    """The result and lse, on the host. The result is written over NaN, which shows any part left out."""
+    require(stage)
+    q, k, v = on(stage.device, q, k, v)
+    (out,) = on(stage.device, np.full(check_call(q, k, v, **options).out_shape, np.nan, q.dtype))
+    out, lse = attnkit.attention(q, k, v, stage=stage, return_lse=True, out=out, **options)
+    return host(out), host(lse)
+
+
+def assert_meets(expected, results):
+    for what, wanted, result in zip(("result", "lse"), expected, results, strict=False):
+        verdict = wanted.judge(result)
+        assert verdict.passed, f"{what}: {verdict}"
+
+
+def assert_accurate(stage, q, k, v, **options):
+    results = run(stage, q, k, v, **options)
+    assert_meets(accuracy.expect(q, k, v, **options), results)
+    return results
+
+
+def assert_same_bits(first, second):
+    first, second = host(first), host(second)
+    assert (first.dtype, first.shape) == (second.dtype, second.shape)
+    assert not np.isnan(first.astype(np.float64)).any()
+    assert first.tobytes() == second.tobytes()
+
+
+def run_python(code, package_parent=PACKAGE.parent, **environment):
+    """Runs `code` in a new process and returns what it printed."""
+    paths = [str(package_parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
+    command = [sys.executable, "-P", "-c", code]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()

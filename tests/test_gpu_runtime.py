@@ -1,0 +1,151 @@
+"""Streams, graphs, launches and sizes that only a GPU can show."""
+
+import numpy as np
+import pytest
+from helpers import F16, F32, assert_meets, assert_same_bits, every_gpu_stage, host, on, require, run
+
+import attnkit
+from attnkit import cuda_compiler, cuda_runtime
+from attnkit.gpu import staging
+from attnkit.verify import accuracy
+from attnkit.verify.cases import Shape
+
+pytestmark = pytest.mark.gpu
+SHAPE = Shape(3, 48, 4, 300, 333, 64, 64)  # several work items per multiprocessor
+
+
+@pytest.fixture
+def cupy():
+    return cuda_runtime.cupy()
+
+
+@every_gpu_stage
+def test_two_streams_at_once(cupy, stage, dtype):
+    inputs = [on("gpu", *SHAPE.random_inputs(dtype, seed=seed)) for seed in range(2)]
+    wanted = [run(stage, *qkv, causal=True)[0] for qkv in inputs]
+    streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in inputs], []
+    for _ in range(5):
+        for stream, (q, k, v) in zip(streams, inputs, strict=True):
+            with stream:  # the copy is queued first, so a launch on any other stream would race with it
+                results.append(attnkit.attention(q.copy(), k, v, causal=True, stage=stage))
+    cupy.cuda.Device().synchronize()
+    for result, expected in zip(results, wanted * 5, strict=True):
+        assert_same_bits(result, expected)
+
+
+@every_gpu_stage
+def test_a_captured_graph_replays_and_keeps_its_scratch(cupy, stage, dtype):
+    require(stage)
+    q, k, v = on("gpu", *SHAPE.random_inputs(dtype))
+    out, q_offset = cupy.empty_like(q), cupy.array([0, 5, 9], np.int32)
+    options = {"causal": True, "q_offset": q_offset, "kv_offset": [3, 2, 1]}
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        attnkit.attention(q, k, v, stage=stage, out=out, **options)
+        stream.begin_capture()
+        attnkit.attention(q, k, v, stage=stage, out=out, **options)
+        graph = stream.end_capture()
+        # Had the graph's scratch gone back to the pool, these would now own it.
+        sizes = [1] * 8 + [1024] * 4 + [q.size // 64 * SHAPE.kv_len]
+        bystanders = [cupy.full(size, 7, np.int32) for size in sizes]
+        for seed in (1, 2):
+            q[...] = cupy.asarray(SHAPE.random_inputs(dtype, seed=seed)[0])
+            q_offset += 40
+            graph.launch(stream)
+            assert_same_bits(out, run(stage, q, k, v, **options)[0])
+        assert all((host(array) == 7).all() for array in bystanders)
+
+
+@every_gpu_stage
+def test_offsets_on_the_gpu_are_clamped(cupy, stage, dtype):
+    inputs = SHAPE._replace(heads=4).random_inputs(dtype)
+    results = run(stage, *inputs, causal=True, q_offset=cupy.array([2**62, 7, -(2**40)]))
+    assert_meets(accuracy.expect(*inputs, causal=True, q_offset=[2**30, 7, -(2**30)]), results)
+
+
+@every_gpu_stage
+def test_new_lengths_and_batches_do_not_compile(stage, dtype):
+    run(stage, *SHAPE.random_inputs(dtype))
+    compiled = cuda_compiler.build.cache_info().misses
+    for shape in (Shape(1, 1, 1, 1, 1, 64, 64), Shape(7, 2, 1, 1000, 17, 64, 64)):
+        run(stage, *shape.random_inputs(dtype))
+    assert cuda_compiler.build.cache_info().misses == compiled
+
+
+@pytest.mark.parametrize("name", ["gpu.flash", "gpu.hopper"])
+def test_more_than_2_to_the_31_elements(cupy, name):
+    require(attnkit.stage(name))
+    if cupy.cuda.Device().mem_info[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    x = cupy.zeros((2**15 + 1, 8, 128, 64), F16)
+    x[-1] = cupy.asarray(Shape(1, 8, 8, 128, 128, 64, 64).random_inputs(F16)[0][0])
+    assert x.size > 2**31
+    last = x[-1].copy()
+    assert_same_bits(attnkit.attention(x, x, x, stage=name)[-1], attnkit.attention(last, last, last, stage=name))
+    del x
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_hopper_across_many_work_items(dim):
+    """Each block crosses seams between long, short and wholly hidden items."""
+    inputs = Shape(4, 40, 8, 400, 400, dim, dim).random_inputs(F16)
+    options = {"causal": True, "q_offset": [0, -400, -200, 400]}
+    results = run(attnkit.stage("gpu.hopper"), *inputs, **options)
+    assert_meets(accuracy.expect(*inputs, **options), results)
+
+
+def test_the_default_is_the_fastest_stage_that_fits():
+    require(attnkit.stage("gpu.hopper"))
+    for dtype, dim, wanted in ((F16, 64, "gpu.hopper"), (F32, 64, "gpu.flash"), (F16, 257, "gpu.flash")):
+        explanation = attnkit.explain(*on("gpu", *Shape(1, 1, 1, 9, 9, dim, dim).random_inputs(dtype)))
+        assert explanation.stage == wanted
+        assert list(explanation.passed_over) == ([] if wanted == "gpu.hopper" else ["gpu.hopper"])
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "cause"),
+    [
+        ("gpu.hopper", F32, "takes float16 and bfloat16"),
+        ("gpu.hopper:block_q=192", F16, "registers"),
+        ("gpu.hopper:block_kv=96", F16, "shared memory"),
+        ("gpu.flash:block_q=128,block_kv=128", np.dtype(np.float64), "shared memory"),
+        ("cpu.simd", F32, "arrays are on the GPU"),
+    ],
+)
+def test_a_named_stage_never_hands_over(name, dtype, cause):
+    require(attnkit.stage(name))
+    with pytest.raises(attnkit.UnsupportedError, match=f"{cause}.*Stages that can: gpu"):
+        attnkit.attention(*on("gpu", *Shape(1, 1, 1, 9, 9, 256, 256).random_inputs(dtype)), stage=name)
+
+
+def test_mixed_devices_and_overlap_are_refused(cupy):
+    q, k, v = on("gpu", *Shape(1, 1, 1, 8, 8, 8, 8).random_inputs(F32))
+    with pytest.raises(ValueError, match=r"k must be on GPU \d+, like q; it is on the CPU"):
+        attnkit.attention(q, host(k), v)
+    with pytest.raises(ValueError, match="out overlaps v"):
+        attnkit.attention(q, k, v, out=v[:, :, ::-1])
+    with pytest.raises(ValueError, match="q_offset is on GPU"):
+        attnkit.attention(host(q), host(k), host(v), q_offset=cupy.zeros(1, int))
+
+
+def test_dlpack_arrays_come_back_as_cupy(cupy):
+    class Foreign:
+        def __init__(self, array):
+            self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+    inputs = on("gpu", *SHAPE.random_inputs(F16))
+    out = attnkit.attention(*map(Foreign, inputs))
+    assert isinstance(out, cupy.ndarray)
+    assert_same_bits(out, attnkit.attention(*inputs))
+
+
+def test_a_bad_launch_raises(cupy):
+    kernel = staging.upload_kernel(cuda_runtime.current_gpu().capability)
+    target = cupy.zeros(4096, np.int64)
+    with pytest.raises(TypeError, match="takes 2 arguments, got 1"):
+        kernel.launch(1, (1,), target.data.ptr)
+    with pytest.raises(ValueError, match="blocks"):
+        kernel.launch(2**31, (1,), target.data.ptr, (0,))
+    with pytest.raises(cupy.cuda.driver.CUDADriverError):
+        kernel.launch(1, (4096,), target.data.ptr, (0,))
