@@ -1,16 +1,14 @@
 """The public calls."""
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from attnkit import arrays, registry
-from attnkit.arguments import Call, check_call, check_flag, check_out, four_axes
+from attnkit import arrays, cuda_runtime, registry
+from attnkit.arguments import check_call, check_flag, check_out, four_axes
 from attnkit.arrays import Array
-from attnkit.problem import Operands
 from attnkit.stage_base import Stage
 
 
@@ -58,13 +56,13 @@ def attention(
     problem, library = call.problem, arrays.library(call.problem.device)
     return_lse = check_flag("return_lse", return_lse)
     result = None if out is None else check_out(out, call)
-    with _device_of(call):
+    with cuda_runtime.using(problem.gpu_id):
         chosen = registry.choose(stage, problem)
         if result is None:
             result = library.empty(call.out_shape, problem.dtype)
-        lse = library.empty(call.q.shape[:3], problem.sum_dtype) if return_lse else None
+        lse = library.empty(call.rows_shape, problem.sum_dtype) if return_lse else None
         if problem.rows and problem.kv_len:
-            chosen.forward(problem, Operands(call.q, call.k, call.v, four_axes(result, layout), lse))
+            chosen.forward(problem, call.operands._replace(out=four_axes(result, layout), lse=lse))
         else:
             result.view(f"u{result.itemsize}").fill(0)
             if lse is not None:
@@ -106,19 +104,14 @@ def explain(
     problem = call.problem
     check_flag("return_lse", return_lse)
     result = None if out is None else four_axes(check_out(out, call), call.layout)
-    with _device_of(call):
+    with cuda_runtime.using(problem.gpu_id):
         chosen = registry.choose(stage, problem)
         configuration = {}
         if problem.rows and problem.kv_len:
-            configuration = dict(chosen.configuration(problem, Operands(call.q, call.k, call.v, result)))
+            configuration = dict(chosen.configuration(problem, call.operands._replace(out=result)))
         if stage is not None:
             return Explanation(chosen.name, f"named by the caller ({chosen.idea})", configuration, {})
         ladder = registry.fastest_first(problem.device)
         faster = {rung.name: str(registry.refusal(rung, problem)) for rung in ladder[: ladder.index(chosen)]}
     reason = f"the fastest {problem.device.upper()} stage that fits ({chosen.idea})"
     return Explanation(chosen.name, reason, configuration, faster)
-
-
-def _device_of(call: Call) -> AbstractContextManager[Any]:
-    """Makes the arrays' GPU the current one."""
-    return nullcontext() if call.problem.device == "cpu" else call.q.device

@@ -79,9 +79,8 @@ def device_of(array: Array) -> str:
     return "cpu" if isinstance(array, np.ndarray) else "gpu"
 
 
-def place_of(array: Array) -> str:
-    """Where an array lives, telling one GPU from another."""
-    return "the CPU" if isinstance(array, np.ndarray) else f"GPU {array.device.id}"
+def gpu_of(array: Array) -> int | None:
+    return None if isinstance(array, np.ndarray) else array.data.device_id
 
 
 def library(device: str) -> ModuleType:

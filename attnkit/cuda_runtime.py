@@ -1,6 +1,7 @@
 """Find CuPy, NVRTC and the current GPU on first use, or say what is missing and how to get it."""
 
 import functools
+from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import NamedTuple
 
@@ -64,6 +65,11 @@ def architectures() -> list[int]:
 
 def current_gpu_id() -> int:
     return cupy().cuda.runtime.getDevice()
+
+
+def using(gpu_id: int | None) -> AbstractContextManager[object]:
+    """A context in which that GPU is the current one."""
+    return nullcontext() if gpu_id is None or gpu_id == current_gpu_id() else cupy().cuda.Device(gpu_id)
 
 
 def current_gpu() -> Gpu:

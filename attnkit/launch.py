@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike
 from attnkit import cuda_compiler, cuda_runtime
 from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
+
+Launch = Callable[[], None]  # queues a kernel on the current stream, as often as it is called
 
 _MAX_BLOCKS = 2**31 - 1
 _held_by_graphs: list[Array] = []
@@ -24,8 +26,8 @@ class Kernel(NamedTuple):
     name: str
     parameters: tuple[np.dtype, ...]  # a structured dtype stands for a struct, uint64 for a pointer
 
-    def launch(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> None:
-        """Starts a one-axis grid on the current stream; the other two axes would stop at 65535."""
+    def bind(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> Launch:
+        """A launch for the current GPU. Grids have one axis here, since the other two stop at 65535."""
         # A raw kernel neither counts nor converts its arguments.
         if len(arguments) != len(self.parameters):
             raise TypeError(f"{self.name} takes {len(self.parameters)} arguments, got {len(arguments)}")
@@ -33,7 +35,7 @@ class Kernel(NamedTuple):
             raise ValueError(f"{self.name} would need {blocks} blocks; a grid holds 1 to {_MAX_BLOCKS}")
         by_value = tuple(np.array([x], dtype) for x, dtype in zip(arguments, self.parameters, strict=True))
         function, shared_bytes = _load(self.program, self.name, cuda_runtime.current_gpu_id())
-        function((blocks,), threads, by_value, shared_mem=shared_bytes)
+        return functools.partial(function, (blocks,), threads, by_value, shared_mem=shared_bytes)
 
 
 @functools.cache

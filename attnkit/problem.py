@@ -13,21 +13,28 @@ MAX_LENGTH = 2**29
 MAX_OFFSET = 2**30
 
 
-class Offset(NamedTuple):
-    """The position of each sequence's first row: `shared`, plus `per_sequence[b]` if there is one."""
+class Operands(NamedTuple):
+    """The arrays of a call. The first four are views shaped (batch, heads, length, dim), with any strides."""
 
-    shared: int
-    per_sequence: Array | None = None
-
-    def on_host(self, batch: int) -> np.ndarray:
-        if self.per_sequence is None:
-            return np.full(batch, self.shared, np.int64)
-        return self.shared + to_numpy(self.per_sequence).astype(np.int64).clip(-MAX_OFFSET, MAX_OFFSET)
+    q: Array
+    k: Array
+    v: Array
+    out: Array = None
+    # Optional statistics of each row: contiguous, (batch, heads, q_len), of the problem's `sum_dtype`.
+    # `lse` is `row_max + log(row_sum)`, whose rounding loses the second beside a huge first.
+    lse: Array | None = None
+    row_max: Array | None = None  # finite; it may lie a little under the row's largest score
+    row_sum: Array | None = None
+    # Optional integers, (batch,), added to the problem's offsets.
+    q_offsets: Array | None = None
+    kv_offsets: Array | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    device: str
+    """It holds no array, and like calls get the very same object, so that plans can be cached by it."""
+
+    gpu_id: int | None  # None on the CPU
     dtype: np.dtype
     out_dtype: np.dtype  # `dtype`, or `sum_dtype` for a partial result that will be merged
     batch: int
@@ -40,10 +47,14 @@ class Problem:
     scale: float
     causal: bool
     # Where this problem starts within a larger one. A variant's hooks see indices counted from there.
-    q_offset: Offset
-    kv_offset: Offset
+    q_offset: int
+    kv_offset: int
     batch_origin: int = 0
     head_origin: int = 0
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.gpu_id is None else "gpu"
 
     @property
     def sum_dtype(self) -> np.dtype:
@@ -63,13 +74,21 @@ class Problem:
         """`scale` as (factor on q, factor on q.k): shrink early and grow late, so that nothing overflows."""
         return (self.scale, 1.0) if abs(self.scale) <= 1 else (1.0, self.scale)
 
-    def diagonals(self) -> np.ndarray:
-        """Per sequence, the `d` for which query `i` sees the keys `j <= i + d`."""
-        if not self.causal:
-            return np.full(self.batch, self.kv_len, np.int64)
-        return self.q_offset.on_host(self.batch) - self.kv_offset.on_host(self.batch)
+    def first_positions(self, operands: Operands) -> np.ndarray:
+        """On the host, (2, batch): the position of each sequence's first query, and of its first key."""
+        positions = np.empty((2, self.batch), np.int64)
+        positions[0], positions[1] = self.q_offset, self.kv_offset
+        for row, added in zip(positions, (operands.q_offsets, operands.kv_offsets), strict=True):
+            if added is not None:
+                row += to_numpy(added).astype(np.int64).clip(-MAX_OFFSET, MAX_OFFSET)
+        return positions
 
-    def flops(self) -> int:
+    def diagonals(self, operands: Operands) -> list[int]:
+        """Per sequence, the `d` for which query `i` sees the keys `j <= i + d`."""
+        q_pos, kv_pos = self.first_positions(operands)
+        return (q_pos - kv_pos).tolist() if self.causal else [self.kv_len] * self.batch
+
+    def flops(self, operands: Operands) -> int:
         """Two operations per multiply-add of the two products, over the visible query-key pairs."""
 
         def pairs_in_rows_seeing_up_to(keys: int) -> int:
@@ -78,7 +97,7 @@ class Problem:
 
         pairs = sum(
             pairs_in_rows_seeing_up_to(diagonal + self.q_len) - pairs_in_rows_seeing_up_to(diagonal)
-            for diagonal in self.diagonals().tolist()
+            for diagonal in self.diagonals(operands)
         )
         return 2 * (self.dim + self.v_dim) * self.heads * pairs
 
@@ -86,23 +105,6 @@ class Problem:
         """Memory traffic if each input were read once and the result written once."""
         inputs = self.rows * self.dim + self.batch * self.kv_heads * self.kv_len * (self.dim + self.v_dim)
         return inputs * self.dtype.itemsize + self.rows * self.v_dim * self.out_dtype.itemsize
-
-
-class Operands(NamedTuple):
-    """Views shaped (batch, heads, length, dim), with any strides.
-
-    The row statistics are optional, contiguous, shaped (batch, heads, q_len) and of `sum_dtype`.
-    `lse = row_max + log(row_sum)`; the parts are offered too because rounding that sum loses the second
-    beside a huge first. `row_max` is finite, and may lie a little under the row's largest score.
-    """
-
-    q: Array
-    k: Array
-    v: Array
-    out: Array
-    lse: Array | None = None
-    row_max: Array | None = None
-    row_sum: Array | None = None
 
 
 def sum_dtype(dtype: np.dtype) -> np.dtype:

@@ -18,7 +18,7 @@ def attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, **optio
     """`attnkit.attention`, less `stage` and `out`, computed slowly and returned as float64 NumPy arrays."""
     call = check_call(q, k, v, **options)
     return_lse = check_flag("return_lse", return_lse)
-    out, lse = np.empty(call.out_shape), np.empty(call.q.shape[:3])
+    out, lse = np.empty(call.out_shape), np.empty(call.rows_shape)
     for piece in pieces(call):
         weights, lse[piece.index] = softmax(call.problem.scale * (piece.q @ piece.k.mT), piece.visible)
         with np.errstate(invalid="ignore"):
@@ -40,9 +40,10 @@ class Piece(NamedTuple):
 def pieces(call: Call) -> Iterator[Piece]:
     """Cuts a call up so that the scores of a piece are small, whatever the lengths."""
     problem = call.problem
-    q, k, v = to_numpy(call.q), to_numpy(call.k), to_numpy(call.v)
-    q_pos = problem.q_offset.on_host(problem.batch)[:, None] + np.arange(problem.q_len)
-    kv_pos = problem.kv_offset.on_host(problem.batch)[:, None] + np.arange(problem.kv_len)
+    q, k, v = map(to_numpy, call.operands[:3])
+    q_first, kv_first = problem.first_positions(call.operands)
+    q_pos = q_first[:, None] + np.arange(problem.q_len)
+    kv_pos = kv_first[:, None] + np.arange(problem.kv_len)
     step = max(1, _SCORES_AT_ONCE // max(1, problem.batch * problem.group * problem.kv_len))
     for kv_head in range(problem.kv_heads):
         heads = slice(kv_head * problem.group, (kv_head + 1) * problem.group)

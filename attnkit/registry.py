@@ -1,6 +1,7 @@
 """The one table of stages. Dispatch, the tests and the benchmark all read it."""
 
 import dataclasses
+import functools
 import re
 
 from attnkit.cpu.stages import CpuBlocked, CpuNaive, CpuParallel, CpuSimd
@@ -74,6 +75,11 @@ def refusal(rung: Stage, problem: Problem) -> str | None:
 
 def choose(requested: str | Stage | None, problem: Problem) -> Stage:
     """The requested stage, or else the fastest that fits. A requested stage is never replaced."""
+    return _choose(requested if requested is None or isinstance(requested, Stage) else stage(requested), problem)
+
+
+@functools.lru_cache(maxsize=1024)
+def _choose(requested: Stage | None, problem: Problem) -> Stage:
     if requested is None:
         reasons = []
         for rung in fastest_first(problem.device):
@@ -81,8 +87,7 @@ def choose(requested: str | Stage | None, problem: Problem) -> Stage:
                 return rung
             reasons.append(reason)
         raise UnsupportedError(f"no stage can run: {'; '.join(dict.fromkeys(reasons))}")
-    rung = requested if isinstance(requested, Stage) else stage(requested)
-    if reason := refusal(rung, problem):
-        able = [other.name for other in fastest_first(problem.device) if not refusal(other, problem)]
-        raise UnsupportedError(f"{rung} cannot run: {reason}. Stages that can: {', '.join(able) or 'none'}")
-    return rung
+    if reason := refusal(requested, problem):
+        able = ", ".join(rung.name for rung in fastest_first(problem.device) if not refusal(rung, problem))
+        raise UnsupportedError(f"{requested} cannot run: {reason}. Stages that can: {able or 'none'}")
+    return requested

@@ -144,8 +144,8 @@ def test_a_bad_launch_raises(cupy):
     kernel = staging.upload_kernel(cuda_runtime.current_gpu().capability)
     target = cupy.zeros(4096, np.int64)
     with pytest.raises(TypeError, match="takes 2 arguments, got 1"):
-        kernel.launch(1, (1,), target.data.ptr)
+        kernel.bind(1, (1,), target.data.ptr)
     with pytest.raises(ValueError, match="blocks"):
-        kernel.launch(2**31, (1,), target.data.ptr, (0,))
+        kernel.bind(2**31, (1,), target.data.ptr, (0,))
     with pytest.raises(cupy.cuda.driver.CUDADriverError):
-        kernel.launch(1, (4096,), target.data.ptr, (0,))
+        kernel.bind(1, (4096,), target.data.ptr, (0,))()

@@ -23,7 +23,7 @@ from helpers import (
 import attnkit
 from attnkit import arrays
 from attnkit.arguments import check_call
-from attnkit.problem import Operands, sum_dtype
+from attnkit.problem import sum_dtype
 from attnkit.verify import accuracy
 from attnkit.verify.cases import Shape
 
@@ -264,7 +264,7 @@ def test_partial_results_merge_through_row_max_and_row_sum(stage, dtype):
         blanks = (np.full(shape, np.nan, sum_dtype(dtype)) for shape in (q.shape, q.shape[:3], q.shape[:3]))
         out, row_max, row_sum = on(stage.device, *blanks)
         problem = dataclasses.replace(call.problem, out_dtype=out.dtype)
-        stage.forward(problem, Operands(call.q, call.k, call.v, out, None, row_max, row_sum))
+        stage.forward(problem, call.operands._replace(out=out, row_max=row_max, row_sum=row_sum))
         parts.append([host(x).astype(np.float64) for x in (out, row_max, row_sum)])
     outs, maxima, sums = map(np.stack, zip(*parts, strict=True))
     shares = sums * np.exp(maxima - maxima.max(0))

@@ -1,14 +1,17 @@
 """What the GPU stages share."""
 
+import functools
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnkit import cuda_compiler, cuda_runtime
-from attnkit.arrays import DTYPES
+from attnkit.arrays import DTYPES, Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import staging
+from attnkit.gpu.params import Placement, placement
+from attnkit.launch import Launch
 from attnkit.problem import Operands, Problem
 from attnkit.stage_base import Stage
 
@@ -40,23 +43,34 @@ class GpuStage(Stage):
         return None
 
     @abstractmethod
-    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
-        """What to compile, for `operands` or else for contiguous arrays. Lengths never enter it."""
+    def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
+        """What to compile, for operands so placed or else for contiguous ones. Lengths never enter it."""
+
+    def scratch(self, problem: Problem) -> Array | None:
+        """Device memory that the kernels need beyond the operands."""
+        return None
 
     @abstractmethod
-    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
-        """Queues the kernels. Every element of `operands` is aligned to its size."""
+    def launches(self, problem: Problem, gpu: Gpu, at: Placement, scratch_address: int) -> list[Launch]:
+        """The kernels, in order. They must follow from the arguments alone, because they are cached."""
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
-        program = self.program(problem, cuda_runtime.current_gpu(), operands)
+        program = self.program(problem, cuda_runtime.current_gpu(), placement(operands))
         macros = {name.lower(): value for name, value in program.macros}
         return {"source": f"cuda_src/{program.file}", "architecture": program.architecture, **macros}
 
     def forward(self, problem: Problem, operands: Operands) -> None:
-        aligned = staging.aligned_operands(operands)
-        self.launch(problem, cuda_runtime.current_gpu(), aligned)
-        if aligned.out is not operands.out:
-            staging.copy_bytes(operands.out, aligned.out)
+        staged, scratch = staging.readable(operands), self.scratch(problem)
+        for launch in _launches(self, problem, placement(staged), 0 if scratch is None else scratch.data.ptr):
+            launch()
+        if staged.out is not operands.out:
+            staging.copy_bytes(operands.out, staged.out)
+
+
+# A loop meets the same addresses again and again, and a short kernel takes less time than planning it.
+@functools.lru_cache(maxsize=1024)
+def _launches(stage: GpuStage, problem: Problem, at: Placement, scratch_address: int) -> list[Launch]:
+    return stage.launches(problem, cuda_runtime.current_gpu(), at, scratch_address)
 
 
 def macros(problem: Problem, **choices: object) -> tuple[tuple[str, object], ...]:

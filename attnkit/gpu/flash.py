@@ -7,7 +7,8 @@ from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import params
 from attnkit.gpu.base import GpuStage, ceil_div, macros, round_up, why_tiles_overflow
-from attnkit.problem import Operands, Problem
+from attnkit.gpu.params import Placement
+from attnkit.problem import Problem
 from attnkit.stage_base import setting
 
 _SIDE = 16  # a block is a square of threads
@@ -30,14 +31,14 @@ class GpuFlash(GpuStage):
             return why_tiles_overflow(self.program(problem, gpu), gpu)
         return None
 
-    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+    def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
         v_dim, size = round_up(problem.v_dim, 64), problem.sum_dtype.itemsize
         fitting = next(rows for rows in (64, 32, 16) if rows * v_dim * size <= _OUTPUT_TILE_BYTES)
         block_q, block_kv = self.block_q or fitting, self.block_kv or (64 if size == 4 else 32)
         choices = macros(problem, block_q=block_q, block_kv=block_kv, v_dim=v_dim)
         return Program("forward/3_flash.cu", f"sm_{gpu.capability}", choices)
 
-    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
-        program, packed = self.program(problem, gpu), params.pack(problem, operands)
-        blocks = problem.batch * problem.heads * ceil_div(problem.q_len, program.macro("BLOCK_Q"))
-        launch.Kernel(program, "flash_forward", (params.PARAMS,)).launch(blocks, (_SIDE, _SIDE), packed.fields)
+    def launches(self, problem: Problem, gpu: Gpu, at: Placement, scratch_address: int) -> list[launch.Launch]:
+        kernel = launch.Kernel(self.program(problem, gpu), "flash_forward", (params.PARAMS,))
+        blocks = problem.batch * problem.heads * ceil_div(problem.q_len, kernel.program.macro("BLOCK_Q"))
+        return [kernel.bind(blocks, (_SIDE, _SIDE), params.fields(problem, at))]

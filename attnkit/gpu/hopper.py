@@ -1,7 +1,6 @@
 """`gpu.hopper`: warpgroup tensor cores fed by the copy engine, for 16-bit inputs on compute capability 9.0."""
 
-import functools
-import math
+import itertools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,7 +12,8 @@ from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import params, tensor_map, wgmma
 from attnkit.gpu.base import GpuStage, ceil_div, macros, round_up, why_tiles_overflow
-from attnkit.problem import Operands, Problem
+from attnkit.gpu.params import Placement
+from attnkit.problem import Problem
 from attnkit.stage_base import setting
 
 MAX_DIM = 256
@@ -70,20 +70,16 @@ class GpuHopper(GpuStage):
         dim, v_dim = round_up(problem.dim, 16), round_up(problem.v_dim, 32)
         return Tiles(dim, v_dim, self.block_q or block_q, self.block_kv or block_kv)
 
-    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
-        copy_bytes, use_tma = math.gcd(16, 2 * problem.dim, 2 * problem.v_dim), True
-        wide_stores = problem.out_dtype == problem.dtype and problem.v_dim % 8 == 0
-        if operands is not None:
-            copy_bytes = math.gcd(copy_bytes, *map(_row_alignment, operands[:3]))
-            use_tma = all(map(tensor_map.can_describe, operands[:3]))
-            wide_stores = wide_stores and (operands.out is None or _row_alignment(operands.out) == 16)
-        gathers = not use_tma or copy_bytes < 16
+    def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
+        q, k, v, out = _views(problem, at)
+        gathers = not (q.suits_tma and k.suits_tma and v.suits_tma)
+        copy_bytes = min(q.row_alignment, k.row_alignment, v.row_alignment)
         tiles = self.tiles(problem, gathers)
         choices = macros(
             problem,
             **tiles._asdict(),
             loader=f"GatherLoader<{copy_bytes}>" if gathers else "TmaLoader",
-            wide_stores=wide_stores,
+            wide_stores=problem.out_dtype == problem.dtype and out.row_alignment == 16,
             # Scaling after the maximum needs an order-preserving factor that is safe to multiply by.
             fold_scale=2.0**-60 < problem.scale < 2.0**60,
             **{**X, **TUNE.get("macros", {})},
@@ -91,31 +87,30 @@ class GpuHopper(GpuStage):
         shapes = wgmma.header("bf16" if problem.dtype == BFLOAT16 else "f16", tiles.block_kv, tiles.v_dim)
         return Program("forward/5_hopper.cu", "sm_90a", choices, (shapes,))
 
-    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
-        program, packed = self.program(problem, gpu, operands), params.pack(problem, operands)
+    def scratch(self, problem: Problem) -> Array:
+        return launch.zeroed_counter()
+
+    def launches(self, problem: Problem, gpu: Gpu, at: Placement, scratch_address: int) -> list[launch.Launch]:
+        program = self.program(problem, gpu, at)
         block_q, block_kv = program.macro("BLOCK_Q"), program.macro("BLOCK_KV")
         maps = [tensor_map.UNUSED] * 3
         if program.macro("LOADER") == "TmaLoader":
-            maps = list(map(tensor_map.encode, operands[:3], (_CONSUMER_ROWS, block_kv, block_kv)))
-        q_tiles, counter = ceil_div(problem.q_len, block_q), launch.zeroed_counter()
-        schedule = counter.data.ptr, q_tiles, _section_heads(problem, gpu)
+            maps = list(map(tensor_map.encode, _views(problem, at), (_CONSUMER_ROWS, block_kv, block_kv)))
+        q_tiles = ceil_div(problem.q_len, block_q)
+        schedule = scratch_address, q_tiles, _section_heads(problem, gpu)
         blocks = min(gpu.multiprocessors, problem.batch * problem.heads * q_tiles)
         threads = _WARPGROUP * (1 + block_q // _CONSUMER_ROWS)
         kernel = launch.Kernel(program, "hopper_forward", _PARAMETERS)
-        kernel.launch(blocks, (threads,), packed.fields, schedule, *maps)
+        return [kernel.bind(blocks, (threads,), params.fields(problem, at), schedule, *maps)]
 
 
-def _row_alignment(array: Array) -> int:
-    """The widest aligned access, up to 16 bytes, that every row of an array allows."""
-    return _alignment(array.data.ptr % 16, array.shape, array.strides, array.itemsize)
-
-
-@functools.lru_cache(maxsize=1024)
-def _alignment(address: int, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> int:
-    if strides[3] != itemsize:
-        return itemsize
-    steps = (stride for size, stride in zip(shape[:3], strides, strict=False) if size > 1)
-    return max(itemsize, math.gcd(16, address, *steps))
+def _views(problem: Problem, at: Placement | None) -> list[tensor_map.View]:
+    """q, k, v and out. Those not placed yet are taken to be aligned, as new arrays are."""
+    queries, keys = (problem.batch, problem.heads, problem.q_len), (problem.batch, problem.kv_heads, problem.kv_len)
+    shapes = (*queries, problem.dim), (*keys, problem.dim), (*keys, problem.v_dim), (*queries, problem.v_dim)
+    placed = zip(at.addresses, at.strides, strict=False) if at else ()
+    places = itertools.chain(placed, itertools.repeat((0, (16, 16, 16, 2))))
+    return [tensor_map.View(address, shape, strides) for shape, (address, strides) in zip(shapes, places, strict=False)]
 
 
 def _section_heads(problem: Problem, gpu: Gpu) -> int:

@@ -4,8 +4,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit.arrays import Array
-from attnkit.gpu import staging
 from attnkit.problem import Operands, Problem
 
 POINTER = np.dtype(np.uint64)
@@ -25,32 +23,26 @@ PARAMS = np.dtype(
 )
 
 
-class Params(NamedTuple):
-    fields: tuple[Any, ...]
-    offsets: list[Array | None]  # `fields` points into these, so hold on to them until the last launch
+class Placement(NamedTuple):
+    """Where the operands lie: all that a launch needs of them, in a form that can key a cache."""
+
+    addresses: tuple[int, ...]  # one per field of `Operands`; 0 where there is no array
+    strides: tuple[tuple[int, ...], ...]  # in bytes, of q, k, v and, if it is there yet, out
 
 
-def pack(problem: Problem, operands: Operands) -> Params:
-    q_offsets, kv_offsets = offsets = [
-        None if offset.per_sequence is None else staging.device_integers(offset.per_sequence)
-        for offset in (problem.q_offset, problem.kv_offset)
+def placement(operands: Operands) -> Placement:
+    addresses = [0 if array is None else array.data.ptr for array in operands]
+    return Placement(tuple(addresses), tuple([array.strides for array in operands[:4] if array is not None]))
+
+
+def fields(problem: Problem, at: Placement) -> tuple[Any, ...]:
+    """The values of a `PARAMS`."""
+    sizes = [problem.dtype.itemsize] * 3 + [problem.out_dtype.itemsize]
+    tensors = [
+        (address, *(stride // size for stride in strides))
+        for address, strides, size in zip(at.addresses[:4], at.strides, sizes, strict=True)
     ]
-    fields = (
-        *map(_tensor, operands[:4]),
-        *map(_pointer, operands[4:]),
-        (_pointer(q_offsets), problem.q_offset.shared),
-        (_pointer(kv_offsets), problem.kv_offset.shared),
-        *problem.scale_factors,
-        *(getattr(problem, name) for name in _SIZES),
-    )
-    return Params(fields, offsets)
-
-
-def _tensor(array: Array) -> tuple[int, ...]:
-    size = array.itemsize
-    batch, head, row, column = array.strides
-    return array.data.ptr, batch // size, head // size, row // size, column // size
-
-
-def _pointer(array: Array | None) -> int:
-    return 0 if array is None else array.data.ptr
+    lse, row_max, row_sum, q_offsets, kv_offsets = at.addresses[4:]
+    offsets = (q_offsets, problem.q_offset), (kv_offsets, problem.kv_offset)
+    counts = (getattr(problem, name) for name in _SIZES)
+    return *tensors, lse, row_max, row_sum, *offsets, *problem.scale_factors, *counts

@@ -12,13 +12,26 @@ from attnkit.problem import Operands
 _UPLOAD_COUNT = 512
 
 
+def readable(operands: Operands) -> Operands:
+    for name, array in zip(("q", "k", "v", "out"), operands, strict=False):
+        # A GPU faults on an element that straddles its natural boundary.
+        if math.gcd(array.data.ptr, *array.strides) % array.itemsize:
+            copy = launch.scratch(array.shape, array.dtype)
+            copy_bytes(copy, array)
+            operands = operands._replace(**{name: copy})
+    for name in ("q_offsets", "kv_offsets"):
+        if (offsets := getattr(operands, name)) is not None:
+            operands = operands._replace(**{name: _device_integers(offsets)})
+    return operands
+
+
 def upload_kernel(capability: int) -> launch.Kernel:
     program = Program("common/upload.cu", f"sm_{capability}", (("COUNT", _UPLOAD_COUNT),))
     values = np.dtype([("at", np.int32, _UPLOAD_COUNT)])
     return launch.Kernel(program, "upload", (np.dtype(np.uint64), values))
 
 
-def device_integers(values: Array) -> Array:
+def _device_integers(values: Array) -> Array:
     """One axis of integers, from either device, as contiguous int64 on the GPU."""
     if isinstance(values, np.ndarray):
         return _upload(values)
@@ -35,18 +48,8 @@ def _upload(values: np.ndarray) -> Array:
     chunks = np.pad(values.astype(np.int32), (0, -values.size % _UPLOAD_COUNT)).reshape(-1, _UPLOAD_COUNT)
     uploaded = launch.scratch(chunks.shape, np.int64)
     for target, chunk in zip(uploaded, chunks, strict=True):
-        kernel.launch(1, (_UPLOAD_COUNT,), target.data.ptr, (chunk,))
+        kernel.bind(1, (_UPLOAD_COUNT,), target.data.ptr, (chunk,))()
     return uploaded
-
-
-def aligned_operands(operands: Operands) -> Operands:
-    """Replaces any array whose elements straddle their natural boundaries: a GPU faults on those."""
-    for name, array in zip(("q", "k", "v", "out"), operands, strict=False):
-        if math.gcd(array.data.ptr, *array.strides) % array.itemsize:
-            copy = launch.scratch(array.shape, array.dtype)
-            copy_bytes(copy, array)
-            operands = operands._replace(**{name: copy})
-    return operands
 
 
 def copy_bytes(target: Array, source: Array) -> None:

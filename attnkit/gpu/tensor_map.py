@@ -2,44 +2,56 @@
 
 import ctypes
 import functools
+import math
+from typing import NamedTuple
 
 import numpy as np
-
-from attnkit.arrays import Array
 
 TENSOR_MAP = np.dtype([("opaque", "V128")])
 UNUSED = (bytes(128),)
 _PANEL_COLUMNS = 64  # 128 bytes of 16-bit elements, the width of the swizzle
 
 
-def can_describe(array: Array) -> bool:
-    """For an array whose rows are contiguous and 16-byte aligned: whether TMA can take its strides."""
-    return all(0 <= stride < 2**40 for size, stride in zip(array.shape, array.strides, strict=True) if size > 1)
+class View(NamedTuple):
+    """A 16-bit array of four axes, with its strides in bytes."""
 
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
 
-def encode(array: Array, rows: int) -> tuple[bytes]:
-    """A map of a four-axis, 16-bit array for copies of `rows` x 64. What lies outside the array reads as 0."""
-    return _encode(array.data.ptr, array.shape, array.strides, rows)
+    @property
+    def steps(self) -> list[int]:
+        """The strides of the outer axes. An axis of length 1 is never stepped along, so any will do."""
+        return [stride if size > 1 else 16 for size, stride in zip(self.shape[:3], self.strides, strict=False)]
+
+    @property
+    def row_alignment(self) -> int:
+        """The widest aligned access, up to 16 bytes, into which every row divides."""
+        return math.gcd(16, self.address, 2 * self.shape[3], *self.steps) if self.strides[3] == 2 else 2
+
+    @property
+    def suits_tma(self) -> bool:
+        return self.row_alignment == 16 and all(0 <= step < 2**40 for step in self.steps)
 
 
 @functools.lru_cache(maxsize=1024)
-def _encode(address: int, shape: tuple[int, ...], strides: tuple[int, ...], rows: int) -> tuple[bytes]:
+def encode(view: View, rows: int) -> tuple[bytes]:
+    """A map for copies of `rows` x 64 elements. What lies outside the array reads as 0."""
     from cuda.bindings import driver
 
-    outer_strides = [stride if size > 1 else 16 for size, stride in zip(shape[:3], strides, strict=False)]
     status, tensor_map = driver.cuTensorMapEncodeTiled(
         driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16,
-        len(shape),
-        address,
-        [driver.cuuint64_t(size) for size in reversed(shape)],
-        [driver.cuuint64_t(stride) for stride in reversed(outer_strides)],
+        len(view.shape),
+        view.address,
+        [driver.cuuint64_t(size) for size in reversed(view.shape)],
+        [driver.cuuint64_t(stride) for stride in reversed(view.steps)],
         [driver.cuuint32_t(size) for size in (_PANEL_COLUMNS, rows, 1, 1)],
-        [driver.cuuint32_t(1)] * len(shape),
+        [driver.cuuint32_t(1)] * len(view.shape),
         driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
         driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the driver gave {status.name} for a tensor map of shape {shape}, strides {strides}")
+        raise RuntimeError(f"the driver gave {status.name} for a tensor map of {view}")
     return (ctypes.string_at(tensor_map.getPtr(), TENSOR_MAP.itemsize),)

@@ -4,12 +4,14 @@ from abc import abstractmethod
 from dataclasses import dataclass
 
 from attnkit import cuda_runtime, launch
+from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.errors import UnsupportedError
 from attnkit.gpu import params
 from attnkit.gpu.base import GpuStage, ceil_div, macros
-from attnkit.problem import Operands, Problem
+from attnkit.gpu.params import Placement
+from attnkit.problem import Problem
 from attnkit.stage_base import setting
 
 _THREADS = 256
@@ -30,18 +32,21 @@ class _ThreePass(GpuStage):
             return f"its scores need {_score_bytes(problem):,} bytes, and the GPU has {gpu.memory_bytes:,}"
         return super().why_unsupported(problem)
 
-    def launch(self, problem: Problem, gpu: Gpu, operands: Operands) -> None:
+    def scratch(self, problem: Problem) -> Array:
         try:
-            scores = launch.scratch(problem.rows * problem.kv_len, problem.sum_dtype)
+            return launch.scratch(problem.rows * problem.kv_len, problem.sum_dtype)
         except MemoryError as error:
             raise UnsupportedError(
                 f"{self} cannot run: its scores need {_score_bytes(problem):,} bytes, more than the GPU has "
                 "free. gpu.flash needs none"
             ) from error
-        program, packed = self.program(problem, gpu), params.pack(problem, operands)
-        for name, (blocks, threads) in self.grids(problem).items():
-            kernel = launch.Kernel(program, name, (params.PARAMS, params.POINTER))
-            kernel.launch(blocks, threads, packed.fields, scores.data.ptr)
+
+    def launches(self, problem: Problem, gpu: Gpu, at: Placement, scratch_address: int) -> list[launch.Launch]:
+        program, arguments = self.program(problem, gpu), (params.fields(problem, at), scratch_address)
+        return [
+            launch.Kernel(program, name, (params.PARAMS, params.POINTER)).bind(blocks, threads, *arguments)
+            for name, (blocks, threads) in self.grids(problem).items()
+        ]
 
 
 def _score_bytes(problem: Problem) -> int:
@@ -53,7 +58,7 @@ class GpuNaive(_ThreePass):
     name = "gpu.naive"
     idea = "three kernels: scores, softmax, output"
 
-    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+    def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
         return Program("forward/1_naive.cu", f"sm_{gpu.capability}", macros(problem))
 
     def grids(self, problem: Problem) -> Grids:
@@ -71,7 +76,7 @@ class GpuTiled(_ThreePass):
 
     tile: int = setting(range(4, 33), default=16)
 
-    def program(self, problem: Problem, gpu: Gpu, operands: Operands | None = None) -> Program:
+    def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
         return Program("forward/2_tiled.cu", f"sm_{gpu.capability}", macros(problem, tile=self.tile))
 
     def grids(self, problem: Problem) -> Grids:

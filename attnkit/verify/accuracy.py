@@ -40,7 +40,7 @@ def expect(q: Array, k: Array, v: Array, **options: Any) -> tuple[Expected, Expe
     call = check_call(q, k, v, **options)
     scale, dtype, sums = call.problem.scale, call.problem.dtype, call.problem.sum_dtype
     out, lse = reference.attention(q, k, v, return_lse=True, **options)
-    out_rows, lse_rows = four_axes(out, call.layout), lse.reshape(call.q.shape[:3])
+    out_rows, lse_rows = four_axes(out, call.layout), lse.reshape(call.rows_shape)
 
     plain_error = plain_lse_error = score_size = term_size = 0.0
     for piece in reference.pieces(call):

@@ -29,6 +29,32 @@ struct OnlineSoftmax {
 #else
     scores.each([&](float s, int r, int) { top[r] = fmaxf(top[r], s); });
 #endif
+#if LAZY_RESCALE == 2
+    {
+    Correction correction{{1, 1}, false};
+    float shift[2] = {row_max[0] * to_log2, row_max[1] * to_log2};
+    const float growth = fmaxf(top[0] - row_max[0], top[1] - row_max[1]) * to_log2;
+    correction.needed = __any_sync(ALL_LANES, growth > 8 || fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024);
+    if (correction.needed) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const float new_max = max_across<QUAD>(top[r]);
+        correction.factor[r] = ptx::exp2((row_max[r] - new_max) * to_log2);
+        row_max[r] = new_max;
+        lane_sum[r] *= correction.factor[r];
+        shift[r] = new_max * to_log2;
+      }
+      if (__any_sync(ALL_LANES, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
+        scores.each([&](float& s, int r, int) { s -= row_max[r]; });
+        shift[0] = shift[1] = 0;
+      }
+    }
+    scores.each([&](float& s, int r, int) {
+      s = ptx::exp2(fmaf(s, to_log2, -shift[r]));
+      lane_sum[r] += s;
+    });
+    return correction;
+    }
+#endif
     UNROLL for (int r = 0; r < 2; ++r) top[r] = max_across<QUAD>(top[r]);
 
     // Any shift near the maximum would do. The lazy way keeps the old one until a weight would pass 2^8.

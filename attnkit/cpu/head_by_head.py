@@ -1,0 +1,22 @@
+"""Run a kernel for one head over a whole problem, so that the first two rungs hold only their loops."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from attnkit.problem import Operands, Problem
+
+
+def run(attend: Callable[..., tuple[np.ndarray, ...]], problem: Problem, operands: Operands, *tiles: int) -> None:
+    sums, (q_scale, score_scale) = problem.sum_dtype, problem.scale_factors
+    with np.errstate(all="ignore"):  # NaN passes through, and log(0) is the lse of a row with no key
+        for batch, diagonal in enumerate(problem.diagonals(operands)):
+            for head in range(problem.heads):
+                q = operands.q[batch, head].astype(sums, order="C") * q_scale
+                k, v = (x[batch, head // problem.group].astype(sums, order="C") for x in operands[1:3])
+                out, row_max, row_sum = attend(q, k, v, score_scale, diagonal, *tiles)
+                results = out, row_max + np.log(row_sum), row_max, row_sum
+                targets = operands.out, operands.lse, operands.row_max, operands.row_sum
+                for target, result in zip(targets, results, strict=True):
+                    if target is not None:
+                        target[batch, head] = result

@@ -1,0 +1,44 @@
+"""Numba's options, in one place.
+
+There are no fastmath flags: they would let LLVM drop the -inf of a hidden key, or a NaN that must come out.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+_OPTIONS = {"error_model": "numpy"}  # division follows IEEE, with no check for zero
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """A helper that is only called from compiled code."""
+    return numba.njit(forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
+    """A function that Python calls. It releases the GIL."""
+    return _cached(functools.partial(numba.njit, nogil=True, parallel=parallel), function, "")
+
+
+def c_function(function: Callable[..., Any], signature: Any, build: str = "") -> Any:
+    """A function that is called by its `.address`. `build` tells apart the closures of one function."""
+    return _cached(functools.partial(numba.cfunc, signature), function, build)
+
+
+def _cached(compiler: Callable[..., Any], function: Callable[..., Any], build: str) -> Any:
+    # Numba watches only the function's own file. With this name, an edit to a helper misses the cache too.
+    function.__qualname__ = f"{function.__name__}_{build}_{_source_digest()}"
+    try:
+        return compiler(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Numba found no folder that it may write to
+        return compiler(**_OPTIONS)(function)
+
+
+@functools.cache
+def _source_digest() -> str:
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:12]

@@ -1,0 +1,46 @@
+"""cpu.parallel: the vector kernel on every core.
+
+Removes: the single core. `prange` deals its iterations out in advance, but under a causal mask tasks differ
+in length. So it runs over threads, not tasks, and each thread takes its next task from an atomic counter.
+Next limit: the cores' multiply-add units.
+"""
+
+import multiprocessing
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+
+from attnkit.cpu import IMPORTED_IN_PROCESS, jit
+from attnkit.cpu.pointers import call
+
+
+def _under_prange(worker_address: int, job_address: int, threads: int) -> None:
+    for thread in numba.prange(threads):
+        call(worker_address, (job_address, numba.int64(thread)))
+
+
+_compiled_under_prange = jit.kernel(_under_prange, parallel=True)
+
+
+def default_threads() -> int:
+    return numba.get_num_threads()
+
+
+def run(worker: Any, job_address: int, threads: int) -> None:
+    if threads == 1:
+        worker.ctypes(job_address, 0)
+    elif _prange_is_safe() and threads <= numba.get_num_threads():
+        _compiled_under_prange(worker.address, job_address, threads)
+    else:
+        with ThreadPoolExecutor(threads) as pool:  # ctypes releases the GIL
+            list(pool.map(worker.ctypes, [job_address] * threads, range(threads)))
+
+
+def _prange_is_safe() -> bool:
+    """GNU OpenMP ends a forked child, and Numba's fallback, `workqueue`, aborts if two threads enter it."""
+    if os.getpid() != IMPORTED_IN_PROCESS or multiprocessing.parent_process():
+        return False
+    numba.get_num_threads()  # makes Numba choose its layer
+    return numba.threading_layer() != "workqueue"

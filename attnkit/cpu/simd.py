@@ -1,0 +1,197 @@
+"""cpu.simd: packed layouts and register-blocked vectors.
+
+Removes: the loads and stores around each multiply-add, and the calls to exp. Queries sit on the lanes of a
+vector, a *panel* of them at a time. Scores (one vector per key) and the output (one per column) are then
+both sums of scalar * vector, and six such sums stay in registers while each loaded vector is used six times.
+The softmax works lane by lane, with no sum across a vector. Blocks of keys and values are first copied into
+compact buffers, which is also where 16-bit inputs are widened.
+Next limit: one core.
+"""
+
+import functools
+import math
+from typing import Any
+
+import numba
+import numpy as np
+
+from attnkit.cpu import jit, pointers
+from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_increment
+from attnkit.cpu.vector import (
+    add_outer_product,
+    as_scalars,
+    as_vectors,
+    exp,
+    filled,
+    lane_count,
+    maximum,
+    multiply_add,
+)
+
+SPARE_ROWS = 5  # `multiply` may run this far past the rows that it is asked for
+
+_TENSOR = np.dtype([(name, np.int64) for name in ("data", "batch_stride", "head_stride", "row_stride", "column_stride")])
+_INTEGERS = (
+    *("lse", "row_max", "row_sum", "q_positions", "kv_positions", "next_task"),  # addresses; the first three may be 0
+    *("read_rows", "write_rows", "keys_seen", "edit_scores"),  # functions, from rows.py and hooks.py
+    *("batch", "heads", "group", "q_len", "kv_len", "dim", "v_dim", "batch_origin", "head_origin"),
+    *("block_q", "block_kv", "pitch"),
+    *("scratch", "scratch_per_thread", "keys_at", "values_at", "panels_at"),  # in bytes; the scores come first
+)
+JOB = np.dtype(
+    [
+        *((name, _TENSOR) for name in ("q", "k", "v", "out")),
+        *((name, np.int64) for name in _INTEGERS),
+        *((name, np.float64) for name in ("q_scale", "score_scale", "lowest")),
+    ],
+    align=True,
+)
+_JOB_TYPE = numba.from_dtype(JOB)
+
+
+@jit.inline
+def _multiply_block(sums: Any, result: Any, keep: Any, a: Any, across: int, along: int, b: Any, depth: int) -> int:
+    for t in range(depth):
+        sums = add_outer_product(sums, advance(a, t * along), across, b[t])
+    # The block is summed apart from `result`: one running sum would drift over very many keys.
+    for i in range(len(sums)):
+        result[i] = sums[i] if keep is None else multiply_add(result[i], keep, sums[i])
+    return len(sums)
+
+
+@jit.inline
+def multiply(result: Any, keep: Any, rows: int, a: Any, across: int, along: int, b: Any, depth: int) -> None:
+    """result[i] = result[i] * keep + sum over t of a[i * across + t * along] * b[t]. None keeps nothing."""
+    zero = filled(b, 0)
+    i = 0
+    while i < rows:
+        target, scalars = advance(result, i), advance(a, i * across)
+        if rows - i in (1, 2, 3, 4, 7, 8):  # blocks of four finish these with less waste
+            i += _multiply_block((zero, zero, zero, zero), target, keep, scalars, across, along, b, depth)
+        else:
+            i += _multiply_block((zero, zero, zero, zero, zero, zero), target, keep, scalars, across, along, b, depth)
+
+
+@jit.inline
+def online_softmax(scores: Any, keys: int, row_max: Any, row_sum: Any) -> Any:
+    """Turns scores into weights. Returns the factor by which the output so far must shrink."""
+    new_max = row_max[0]
+    for key in range(keys):
+        new_max = maximum(scores[key], new_max)
+    from_block = filled(scores, 0)
+    for key in range(keys):
+        weight = exp(scores[key] - new_max)
+        scores[key] = weight
+        from_block = from_block + weight
+    correction = exp(row_max[0] - new_max)
+    row_max[0] = new_max
+    row_sum[0] = multiply_add(row_sum[0], correction, from_block)
+    return correction
+
+
+@jit.inline
+def panel_vectors(dim: int, v_dim: int) -> int:
+    return 2 + dim + v_dim + SPARE_ROWS
+
+
+@jit.inline
+def _panel(job: Any, panels: Any, number: int) -> Any:
+    """What a panel keeps between blocks of keys: row_max, row_sum, q and the output, all transposed."""
+    first = advance(panels, number * panel_vectors(job.dim, job.v_dim))
+    return first, advance(first, 1), advance(first, 2), advance(first, 2 + job.dim)
+
+
+@jit.inline
+def _copy_rows(function: int, tensor: Any, batch: int, head: int, first: int, rows: int, columns: int, buffer: Any, pitch: int) -> None:
+    start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + first * tensor.row_stride
+    call(function, (start, tensor.row_stride, tensor.column_stride, rows, columns, address_of(buffer), pitch))
+
+
+@jit.inline
+def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any) -> None:
+    row_max, row_sum, q, out = panel
+    row_max[0] = filled(q, job.lowest)  # finite, so that a row with no visible key never meets inf - inf
+    for i in range(1, panel_vectors(job.dim, job.v_dim)):
+        row_max[i] = filled(q, 0)
+    _copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, job.pitch)
+    pitch = job.pitch
+    for d in range(job.dim):
+        lanes = as_scalars(advance(q, d))
+        for lane in range(queries):
+            lanes[lane] = buffer[lane * pitch + d]
+    for d in range(job.dim):
+        q[d] = q[d] * filled(q, job.q_scale)
+
+
+@jit.inline
+def finish_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any) -> None:
+    row_max, row_sum, _, out = panel
+    for lane in range(queries):
+        largest, total = as_scalars(row_max)[lane], as_scalars(row_sum)[lane]
+        factor, row = scalar(0 if total == 0 else 1 / total), advance(buffer, lane * job.pitch)
+        for d in range(job.v_dim):
+            row[d] = as_scalars(advance(out, d))[lane] * factor
+        index = (batch * job.heads + head) * job.q_len + first + lane
+        if job.lse:
+            at_address(job.lse, scalar)[index] = largest + math.log(total)
+        if job.row_max:
+            at_address(job.row_max, scalar)[index] = largest
+        if job.row_sum:
+            at_address(job.row_sum, scalar)[index] = total
+    _copy_rows(job.write_rows, job.out, batch, head, first, queries, job.v_dim, buffer, job.pitch)
+
+
+@jit.inline
+def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, scalar: Any) -> None:
+    """One task: `block_q` queries of one head, against all of their keys."""
+    scores, panels = as_vectors(at_address(scratch, scalar)), as_vectors(at_address(scratch + job.panels_at, scalar))
+    k, v = at_address(scratch + job.keys_at, scalar), at_address(scratch + job.values_at, scalar)
+    lanes, queries, kv_head = lane_count(scores), min(job.block_q, job.q_len - q_begin), head // job.group
+    b, h = job.batch_origin + batch, job.head_origin + head
+    q_pos, kv_pos = at_address(job.q_positions, np.int64)[batch] + q_begin, at_address(job.kv_positions, np.int64)[batch]
+
+    for i in range(0, queries, lanes):
+        start_panel(job, _panel(job, panels, i // lanes), batch, head, q_begin + i, min(lanes, queries - i), k)
+
+    for j in range(0, job.kv_len, job.block_kv):
+        block_keys = call(job.keys_seen, (b, h, q_pos, queries, kv_pos + j, min(job.block_kv, job.kv_len - j)))
+        if block_keys == 0:
+            continue
+        _copy_rows(job.read_rows, job.k, batch, kv_head, j, block_keys, job.dim, k, job.pitch)
+        _copy_rows(job.read_rows, job.v, batch, kv_head, j, block_keys, job.v_dim, v, job.pitch)
+        for i in range(0, queries, lanes):
+            rows = min(lanes, queries - i)
+            keys = call(job.keys_seen, (b, h, q_pos + i, rows, kv_pos + j, block_keys))
+            if keys == 0:
+                continue
+            row_max, row_sum, q, out = _panel(job, panels, i // lanes)
+            multiply(scores, None, keys, k, job.pitch, 1, q, job.dim)
+            if job.score_scale != 1:
+                for key in range(keys):
+                    scores[key] = scores[key] * filled(scores, job.score_scale)
+            call(job.edit_scores, (address_of(scores), b, h, q_pos + i, rows, kv_pos + j, keys))
+            correction = online_softmax(scores, keys, row_max, row_sum)
+            multiply(out, correction, job.v_dim, v, 1, job.pitch, scores, keys)
+
+    for i in range(0, queries, lanes):
+        finish_panel(job, _panel(job, panels, i // lanes), batch, head, q_begin + i, min(lanes, queries - i), k, scalar)
+
+
+@functools.cache
+def worker(sums: np.dtype) -> Any:
+    """`work(job_address, thread)`, which takes tasks until none is left. Any number may run at once."""
+    scalar = sums.type
+
+    def work(job_address: int, thread: int) -> int:
+        job = pointers.record_at(job_address, _JOB_TYPE)
+        q_tiles = (job.q_len + job.block_q - 1) // job.block_q
+        while True:
+            task = fetch_and_increment(at_address(job.next_task, np.int64))
+            if task >= job.batch * job.heads * q_tiles:
+                return 0
+            batch, head = divmod(task // q_tiles, job.heads)
+            # Last queries first: under a causal mask they see the most keys, and short tasks even out the end.
+            q_begin = (q_tiles - 1 - task % q_tiles) * job.block_q
+            attend(job, job.scratch + thread * job.scratch_per_thread, batch, head, q_begin, scalar)
+
+    return jit.c_function(work, pointers.signature(2), sums.name)

@@ -1,0 +1,177 @@
+"""Explicit SIMD for Numba: a vector type as wide as suits the host, and the few operations on it.
+
+A vector spans several registers. LLVM splits it, so the same code serves AVX-512, AVX2 and NEON.
+"""
+
+import math
+import operator
+import platform
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import llvmlite.binding
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from attnkit.cpu.pointers import reinterpret
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int  # six vectors of sums and one operand must fit the register file
+
+
+def instruction_set(machine: str, features: str) -> InstructionSet:
+    if machine.lower() in ("arm64", "aarch64"):
+        return InstructionSet("NEON", 4 * 16)  # 32 registers of 16 bytes
+    if "+avx512f" in features.split(","):
+        return InstructionSet("AVX-512", 4 * 64)  # 32 of 64
+    if "+avx2" in features.split(","):
+        return InstructionSet("AVX2", 2 * 32)  # 16 of 32
+    return InstructionSet("generic", 2 * 16)  # 16 of 16
+
+
+_features = numba.config.CPU_FEATURES  # set where the user has chosen Numba's target
+HOST = instruction_set(
+    platform.machine(), llvmlite.binding.get_host_cpu_features().flatten() if _features is None else _features
+)
+
+
+class Vector(types.Type):
+    def __init__(self, scalar: Any) -> None:
+        self.scalar, self.lanes = scalar, 8 * HOST.vector_bytes // scalar.bitwidth
+        super().__init__(f"Vector({self.lanes} x {scalar})")
+
+
+@register_model(Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: Vector) -> None:
+        scalar = manager.lookup(vector.scalar).get_value_type()
+        super().__init__(manager, vector, ir.VectorType(scalar, vector.lanes))
+
+
+def _define_operator(symbol: Callable[..., Any], instruction: Callable[..., Any]) -> None:
+    def result_type(left: Any, right: Any) -> Any:
+        return left if isinstance(left, Vector) and left == right else None
+
+    type_callable(symbol)(lambda context: result_type)
+    lower_builtin(symbol, Vector, Vector)(lambda context, builder, _, pair: instruction(builder, *pair))
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+
+
+def _broadcast(builder: Any, scalar: Any, lanes: int) -> Any:
+    first = builder.insert_element(ir.VectorType(scalar.type, lanes)(ir.Undefined), scalar, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes)(None))
+
+
+def _multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    # Unlike llvm.fma, this never becomes a library call on a CPU that lacks the instruction.
+    name = f"llvm.fmuladd.v{a.type.count}{a.type.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(builder.module, ir.FunctionType(a.type, [a.type] * 3), name)
+    return builder.call(function, [a, b, c])
+
+
+def _maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@intrinsic
+def as_vectors(typing: Any, scalars: Any) -> Any:
+    """A pointer to scalars as one to vectors. It must be aligned to `HOST.vector_bytes`."""
+    return types.CPointer(Vector(scalars.dtype))(scalars), reinterpret
+
+
+@intrinsic
+def as_scalars(typing: Any, vectors: Any) -> Any:
+    return types.CPointer(vectors.dtype.scalar)(vectors), reinterpret
+
+
+@intrinsic
+def lane_count(typing: Any, vectors: Any) -> Any:
+    return types.intp(vectors), lambda context, *_: context.get_constant(types.intp, vectors.dtype.lanes)
+
+
+@intrinsic
+def filled(typing: Any, vectors: Any, value: Any) -> Any:
+    """A vector of the kind that `vectors` points to, with `value` in every lane."""
+    vector = vectors.dtype
+    return vector(vectors, vector.scalar), lambda _, builder, __, x: _broadcast(builder, x[1], vector.lanes)
+
+
+@intrinsic
+def multiply_add(typing: Any, a: Any, b: Any, c: Any) -> Any:
+    return a(a, a, a), lambda _, builder, __, arguments: _multiply_add(builder, *arguments)
+
+
+@intrinsic
+def maximum(typing: Any, a: Any, b: Any) -> Any:
+    """Lane by lane. Where either is NaN, it gives `b`."""
+    return a(a, a), lambda _, builder, __, arguments: _maximum(builder, *arguments)
+
+
+@intrinsic
+def add_outer_product(typing: Any, sums: Any, scalars: Any, stride: Any, vector: Any) -> Any:
+    """The tuple of `sums[i] + scalars[i * stride] * vector`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result, pointer, step, factor = arguments
+        for i in range(len(sums)):
+            scalar = builder.load(builder.gep(pointer, [builder.mul(step, step.type(i))]))
+            old = builder.extract_value(result, i)
+            new = _multiply_add(builder, _broadcast(builder, scalar, vector.lanes), factor, old)
+            result = builder.insert_value(result, new, i)
+        return result
+
+    return sums(sums, scalars, types.intp, vector), emit
+
+
+@intrinsic
+def hide_first_lanes(typing: Any, vector: Any, count: Any) -> Any:
+    """-inf in the lanes before `count`."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        values, bound = arguments
+        numbers = values.type([float(lane) for lane in range(vector.lanes)])
+        hidden = builder.fcmp_ordered("<", numbers, _broadcast(builder, bound, vector.lanes))
+        return builder.select(hidden, values.type([-math.inf] * vector.lanes), values)
+
+    return vector(vector, vector.scalar), emit
+
+
+@intrinsic
+def exp(typing: Any, vector: Any) -> Any:
+    """e**x for x <= 0. It is exactly 1 at 0, exactly 0 from underflow down to -inf, and NaN for NaN.
+
+    With x * log2(e) = n + f for a whole n and |f| <= 1/2, e**x is 2**n, which is written straight into a
+    float's exponent bits, times 2**f, which a short series gives.
+    """
+    bits = vector.scalar.bitwidth
+    info = np.finfo(f"float{bits}")
+    bias, degree = info.maxexp - 1, 6 if bits == 32 else 13
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        floats, integers = arguments[0].type, ir.VectorType(ir.IntType(bits), vector.lanes)
+
+        def constant(value: float) -> Any:
+            return floats([float(info.dtype.type(value))] * vector.lanes)
+
+        x = _maximum(builder, constant(-bias * math.log(2)), arguments[0])
+        # A number this large has no fraction bits left, so adding it rounds, and leaves n + bias in the low bits.
+        rounder, log2_e = constant(1.5 * 2**info.nmant + bias), constant(math.log2(math.e))
+        rounded = _multiply_add(builder, x, log2_e, rounder)
+        fraction = _multiply_add(builder, x, log2_e, builder.fsub(rounder, rounded))
+        series = constant(math.log(2) ** degree / math.factorial(degree))
+        for power in reversed(range(degree)):
+            series = _multiply_add(builder, series, fraction, constant(math.log(2) ** power / math.factorial(power)))
+        two_to_n = builder.shl(builder.bitcast(rounded, integers), integers([info.nmant] * vector.lanes))
+        return builder.fmul(series, builder.bitcast(two_to_n, floats))
+
+    return vector(vector), emit
