@@ -63,13 +63,13 @@ def store_unaligned(typing: Any, pointer: Any, index: Any, value: Any) -> Any:
 
 
 @intrinsic
-def fetch_and_increment(typing: Any, pointer: Any) -> Any:
-    """Atomic: no two threads get the same value."""
+def fetch_and_add(typing: Any, pointer: Any, amount: Any) -> Any:
+    """Adds in one step that no other thread can come between, and gives the value from before."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return builder.atomic_rmw("add", arguments[0], ir.IntType(64)(1), "monotonic")
+        return builder.atomic_rmw("add", arguments[0], arguments[1], "monotonic")
 
-    return types.int64(pointer), emit
+    return types.int64(pointer, types.int64), emit
 
 
 def signature(argument_count: int) -> Any:

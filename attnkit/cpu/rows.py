@@ -7,7 +7,7 @@ import functools
 from typing import Any
 
 import numpy as np
-from numba import float32, uint32
+from numba import float32, int32
 from numba.extending import intrinsic
 
 from attnkit.arrays import DTYPES
@@ -22,12 +22,12 @@ _EXPONENT_GAP = (127 - 15) << 23  # between the biases of float32 and float16
 
 @intrinsic
 def _as_float(typing: Any, bits: Any) -> Any:
-    return float32(uint32), pointers.reinterpret
+    return float32(int32), pointers.reinterpret
 
 
 @intrinsic
 def _as_bits(typing: Any, x: Any) -> Any:
-    return uint32(float32), pointers.reinterpret
+    return int32(float32), pointers.reinterpret
 
 
 @jit.inline
@@ -35,9 +35,9 @@ def _widen(bits: Any, encoding: int) -> Any:
     if encoding == _BFLOAT16:
         return _as_float(bits << 16)
     # Integer arithmetic, because not every CPU has an instruction for float16.
-    size = uint32(bits & 0x7FFF)
-    normal = uint32((size << 13) + (2 * _EXPONENT_GAP if size >= 0x7C00 else _EXPONENT_GAP))
-    subnormal = _as_bits(float32(np.int32(size)) * float32(2.0**-24))
+    size = int32(bits & 0x7FFF)
+    normal = int32((size << 13) + (2 * _EXPONENT_GAP if size >= 0x7C00 else _EXPONENT_GAP))
+    subnormal = _as_bits(float32(size) * float32(2.0**-24))
     return _as_float((subnormal if size < 0x400 else normal) | (bits & 0x8000) << 16)
 
 
@@ -46,13 +46,13 @@ def _narrow(x: Any, encoding: int) -> Any:
     """Rounds to nearest, ties to even."""
     bits = _as_bits(x)
     if x != x:
-        return uint32(0x7FFF)
+        return int32(0x7FFF)
     if encoding == _BFLOAT16:
-        return uint32((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    size = uint32(bits & 0x7FFFFFFF)
-    normal = min(uint32(size - _EXPONENT_GAP + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+        return int32((bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
+    size = int32(bits & 0x7FFFFFFF)
+    normal = min(int32(size - _EXPONENT_GAP + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
     subnormal = _as_bits(abs(x) + float32(0.5)) & 0x7FF  # beside 0.5, float32's last bit is float16's least step
-    return uint32((subnormal if abs(x) < float32(2.0**-14) else normal) | bits >> 16 & 0x8000)
+    return int32((subnormal if abs(x) < float32(2.0**-14) else normal) | bits >> 16 & 0x8000)
 
 
 @functools.cache
@@ -103,4 +103,4 @@ def writer(dtype: np.dtype) -> Any:
 def _storage(dtype: np.dtype) -> tuple[type, type, int, int]:
     """Numba has no 16-bit floats, so it handles their bits."""
     encoding = _ENCODINGS.get(dtype, 0)
-    return np.uint16 if encoding else dtype.type, sum_dtype(dtype).type, dtype.itemsize, encoding
+    return np.int16 if encoding else dtype.type, sum_dtype(dtype).type, dtype.itemsize, encoding

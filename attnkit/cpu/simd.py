@@ -16,7 +16,7 @@ import numba
 import numpy as np
 
 from attnkit.cpu import jit, pointers
-from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_increment
+from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_add
 from attnkit.cpu.vector import (
     add_outer_product,
     as_scalars,
@@ -28,25 +28,27 @@ from attnkit.cpu.vector import (
     multiply_add,
 )
 
-SPARE_ROWS = 5  # `multiply` may run this far past the rows that it is asked for
+SPARE_ROWS = 3  # `multiply` may run this far past the rows that it is asked for
 
-_TENSOR = np.dtype([(name, np.int64) for name in ("data", "batch_stride", "head_stride", "row_stride", "column_stride")])
-_INTEGERS = (
-    *("lse", "row_max", "row_sum", "q_positions", "kv_positions", "next_task"),  # addresses; the first three may be 0
-    *("read_rows", "write_rows", "keys_seen", "edit_scores"),  # functions, from rows.py and hooks.py
-    *("batch", "heads", "group", "q_len", "kv_len", "dim", "v_dim", "batch_origin", "head_origin"),
-    *("block_q", "block_kv", "pitch"),
-    *("scratch", "scratch_per_thread", "keys_at", "values_at", "panels_at"),  # in bytes; the scores come first
-)
-JOB = np.dtype(
-    [
-        *((name, _TENSOR) for name in ("q", "k", "v", "out")),
-        *((name, np.int64) for name in _INTEGERS),
-        *((name, np.float64) for name in ("q_scale", "score_scale", "lowest")),
-    ],
-    align=True,
-)
+
+def _fields(dtype: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, dtype) for name in names.split()]
+
+
+# The kernel's one argument, filled in by job.py. The fixed fields are the same for any arrays of one shape.
+FIXED_FIELDS = [
+    *_fields(np.int64, "taken"),  # the threads' shared count of panels
+    *_fields(np.int64, "batch heads group q_len kv_len dim v_dim batch_origin head_origin"),
+    *_fields(np.int64, "lanes block_q block_kv threads pitch"),
+    *_fields(np.int64, "scratch_per_thread keys_at values_at panels_at"),  # in bytes; scores come first
+    *_fields(np.int64, "read_rows write_rows keys_seen edit_scores"),  # functions of rows.py and hooks.py
+    *_fields(np.float64, "q_scale score_scale lowest"),
+]
+_TENSOR = np.dtype(_fields(np.int64, "data batch_stride head_stride row_stride column_stride"))
+_ADDRESSES = _fields(np.int64, "lse row_max row_sum first_positions scratch")  # the first three may be 0
+JOB = np.dtype([*_fields(_TENSOR, "q k v out"), *_ADDRESSES, *FIXED_FIELDS], align=True)
 _JOB_TYPE = numba.from_dtype(JOB)
+_TAKEN_AT = _JOB_TYPE.offset("taken")
 
 
 @jit.inline
@@ -78,11 +80,12 @@ def online_softmax(scores: Any, keys: int, row_max: Any, row_sum: Any) -> Any:
     new_max = row_max[0]
     for key in range(keys):
         new_max = maximum(scores[key], new_max)
-    from_block = filled(scores, 0)
-    for key in range(keys):
-        weight = exp(scores[key] - new_max)
-        scores[key] = weight
-        from_block = from_block + weight
+    # Two keys at a time, because each exp is one long chain of dependent instructions.
+    scores[keys], from_block = filled(scores, -np.inf), filled(scores, 0)
+    for key in range(0, keys, 2):
+        first, second = exp(scores[key] - new_max), exp(scores[key + 1] - new_max)
+        scores[key], scores[key + 1] = first, second
+        from_block = from_block + (first + second)
     correction = exp(row_max[0] - new_max)
     row_max[0] = new_max
     row_sum[0] = multiply_add(row_sum[0], correction, from_block)
@@ -142,13 +145,14 @@ def finish_panel(job: Any, panel: Any, batch: int, head: int, first: int, querie
 
 
 @jit.inline
-def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, scalar: Any) -> None:
-    """One task: `block_q` queries of one head, against all of their keys."""
+def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries: int, scalar: Any) -> None:
+    """Up to `block_q` queries of one head, against all of their keys."""
     scores, panels = as_vectors(at_address(scratch, scalar)), as_vectors(at_address(scratch + job.panels_at, scalar))
     k, v = at_address(scratch + job.keys_at, scalar), at_address(scratch + job.values_at, scalar)
-    lanes, queries, kv_head = lane_count(scores), min(job.block_q, job.q_len - q_begin), head // job.group
+    lanes, kv_head = lane_count(scores), head // job.group
     b, h = job.batch_origin + batch, job.head_origin + head
-    q_pos, kv_pos = at_address(job.q_positions, np.int64)[batch] + q_begin, at_address(job.kv_positions, np.int64)[batch]
+    positions = at_address(job.first_positions, np.int64)
+    q_pos, kv_pos = positions[batch] + q_begin, positions[job.batch + batch]
 
     for i in range(0, queries, lanes):
         start_panel(job, _panel(job, panels, i // lanes), batch, head, q_begin + i, min(lanes, queries - i), k)
@@ -184,14 +188,26 @@ def worker(sums: np.dtype) -> Any:
 
     def work(job_address: int, thread: int) -> int:
         job = pointers.record_at(job_address, _JOB_TYPE)
-        q_tiles = (job.q_len + job.block_q - 1) // job.block_q
+        taken, per_head = at_address(job_address + _TAKEN_AT, np.int64), (job.q_len + job.lanes - 1) // job.lanes
+        total, scratch = job.batch * job.heads * per_head, job.scratch + thread * job.scratch_per_thread
+        for i in range(job.panels_at // 8):  # the spare rows are read, and stale subnormal numbers are slow
+            at_address(scratch, np.int64)[i] = 0
         while True:
-            task = fetch_and_increment(at_address(job.next_task, np.int64))
-            if task >= job.batch * job.heads * q_tiles:
+            # Long tasks spread the cost of packing. They shrink towards the end, so that threads finish together.
+            size = job.block_q // job.lanes
+            if job.threads > 1:
+                size = min(size, max((total - fetch_and_add(taken, 0)) // (2 * job.threads), max(1, 32 // job.lanes)))
+            first = fetch_and_add(taken, size)
+            end = min(first + size, total)
+            if first >= total:
                 return 0
-            batch, head = divmod(task // q_tiles, job.heads)
-            # Last queries first: under a causal mask they see the most keys, and short tasks even out the end.
-            q_begin = (q_tiles - 1 - task % q_tiles) * job.block_q
-            attend(job, job.scratch + thread * job.scratch_per_thread, batch, head, q_begin, scalar)
+            while first < end:
+                # A head's panels are counted from its last: under a causal mask those see the most keys.
+                head, done = divmod(first, per_head)
+                count = min(end - first, per_head - done)
+                q_begin = (per_head - done - count) * job.lanes
+                queries = min(count * job.lanes, job.q_len - q_begin)
+                attend(job, scratch, head // job.heads, head % job.heads, q_begin, queries, scalar)
+                first += count
 
     return jit.c_function(work, pointers.signature(2), sums.name)

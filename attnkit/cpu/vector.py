@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numpy.polynomial import Chebyshev, Polynomial
 
 from attnkit.cpu.pointers import reinterpret
 
@@ -146,6 +147,13 @@ def hide_first_lanes(typing: Any, vector: Any, count: Any) -> Any:
     return vector(vector, vector.scalar), emit
 
 
+def _exp2_polynomial(degree: int) -> list[float]:
+    """For 2**f with |f| <= 1/2. Cutting the series short in Chebyshev's basis spreads the error evenly."""
+    after_the_one = Polynomial([math.log(2) ** n / math.factorial(n) for n in range(1, 20)])
+    shortened = after_the_one.convert([-0.5, 0.5], Chebyshev).truncate(degree)
+    return [1.0, *shortened.convert(kind=Polynomial).coef]
+
+
 @intrinsic
 def exp(typing: Any, vector: Any) -> Any:
     """e**x for x <= 0. It is exactly 1 at 0, exactly 0 from underflow down to -inf, and NaN for NaN.
@@ -155,7 +163,7 @@ def exp(typing: Any, vector: Any) -> Any:
     """
     bits = vector.scalar.bitwidth
     info = np.finfo(f"float{bits}")
-    bias, degree = info.maxexp - 1, 6 if bits == 32 else 13
+    bias, coefficients = info.maxexp - 1, _exp2_polynomial(5 if bits == 32 else 12)
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         floats, integers = arguments[0].type, ir.VectorType(ir.IntType(bits), vector.lanes)
@@ -168,9 +176,9 @@ def exp(typing: Any, vector: Any) -> Any:
         rounder, log2_e = constant(1.5 * 2**info.nmant + bias), constant(math.log2(math.e))
         rounded = _multiply_add(builder, x, log2_e, rounder)
         fraction = _multiply_add(builder, x, log2_e, builder.fsub(rounder, rounded))
-        series = constant(math.log(2) ** degree / math.factorial(degree))
-        for power in reversed(range(degree)):
-            series = _multiply_add(builder, series, fraction, constant(math.log(2) ** power / math.factorial(power)))
+        series = constant(coefficients[-1])
+        for coefficient in reversed(coefficients[:-1]):
+            series = _multiply_add(builder, series, fraction, constant(coefficient))
         two_to_n = builder.shl(builder.bitcast(rounded, integers), integers([info.nmant] * vector.lanes))
         return builder.fmul(series, builder.bitcast(two_to_n, floats))
 

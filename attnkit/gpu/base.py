@@ -88,11 +88,3 @@ def why_tiles_overflow(program: Program, gpu: Gpu) -> str | None:
     if needed > gpu.shared_bytes:
         return f"these tiles need {needed} bytes of shared memory, and the {gpu.name} has {gpu.shared_bytes}"
     return None
-
-
-def ceil_div(count: int, step: int) -> int:
-    return -(-count // step)
-
-
-def round_up(count: int, step: int) -> int:
-    return ceil_div(count, step) * step

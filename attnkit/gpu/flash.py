@@ -6,9 +6,10 @@ from attnkit import cuda_runtime, launch
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import params
-from attnkit.gpu.base import GpuStage, ceil_div, macros, round_up, why_tiles_overflow
+from attnkit.gpu.base import GpuStage, macros, why_tiles_overflow
 from attnkit.gpu.params import Placement
 from attnkit.problem import Problem
+from attnkit.sizes import ceil_div, round_up
 from attnkit.stage_base import setting
 
 _SIDE = 16  # a block is a square of threads

@@ -11,9 +11,10 @@ from attnkit.arrays import BFLOAT16, Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import params, tensor_map, wgmma
-from attnkit.gpu.base import GpuStage, ceil_div, macros, round_up, why_tiles_overflow
+from attnkit.gpu.base import GpuStage, macros, why_tiles_overflow
 from attnkit.gpu.params import Placement
 from attnkit.problem import Problem
+from attnkit.sizes import ceil_div, round_up
 from attnkit.stage_base import setting
 
 MAX_DIM = 256

@@ -9,9 +9,10 @@ from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.errors import UnsupportedError
 from attnkit.gpu import params
-from attnkit.gpu.base import GpuStage, ceil_div, macros
+from attnkit.gpu.base import GpuStage, macros
 from attnkit.gpu.params import Placement
 from attnkit.problem import Problem
+from attnkit.sizes import ceil_div
 from attnkit.stage_base import setting
 
 _THREADS = 256

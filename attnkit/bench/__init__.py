@@ -1,0 +1,1 @@
+"""`python -m attnkit.bench`: time the stages, the baselines and, on request, rivals."""

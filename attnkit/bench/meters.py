@@ -1,0 +1,61 @@
+"""Time and memory of a call, on either device."""
+
+import time
+import tracemalloc
+from collections.abc import Callable
+
+from attnkit import cuda_runtime
+from attnkit.arrays import Array
+
+Call = Callable[[], Array]
+
+_REST = 0.03  # lets a GPU's power recover, and the last contender's threads stop spinning
+_GPU_LAUNCHES = 8
+_ROUND_SECONDS = {"cpu": 0.05, "gpu": 0.25}
+
+
+def seconds_per_call(call: Call, device: str, count: int = 1) -> float:
+    if device == "cpu":
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        return (time.perf_counter() - start) / count
+    cuda = cuda_runtime.cupy().cuda
+    before, after = cuda.Event(), cuda.Event()
+    before.record()
+    for _ in range(count):
+        call()
+    after.record()
+    after.synchronize()
+    return cuda.get_elapsed_time(before, after) / 1000 / count
+
+
+def one_round(call: Call, device: str, estimate: float) -> float:
+    """A rest, then back-to-back calls: 8 on the GPU and 50 ms of them on the CPU, or fewer if they are slow."""
+    count = max(1, round(_ROUND_SECONDS[device] / estimate))
+    time.sleep(_REST)
+    if count > 1:
+        call()  # untimed: it wakes the threads, or fills the GPU's queue
+    return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count)
+
+
+def extra_bytes(call: Call, device: str) -> int:
+    """The most that a call allocates through NumPy, Numba or CuPy, beyond its result."""
+    if device == "cpu":
+        tracemalloc.start()
+        try:
+            return -call().nbytes + tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    cuda = cuda_runtime.cupy().cuda
+    pool = cuda.MemoryPool()  # a new one, so that all it ever holds is this call's
+    with cuda.using_allocator(pool.malloc):
+        extra = -call().nbytes + pool.total_bytes()
+    cuda.Device().synchronize()
+    pool.free_all_blocks()
+    return extra
+
+
+def release_memory(device: str) -> None:
+    if device == "gpu":
+        cuda_runtime.cupy().get_default_memory_pool().free_all_blocks()
