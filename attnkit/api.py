@@ -50,9 +50,7 @@ def attention(
         TypeError, ValueError: a bad argument. Nothing has been written.
         attnkit.UnsupportedError: the named stage cannot do this job. The message says which can.
     """
-    call = check_call(
-        q, k, v, layout=layout, scale=scale, causal=causal, q_offset=q_offset, kv_offset=kv_offset
-    )
+    call = check_call(q, k, v, layout=layout, scale=scale, causal=causal, q_offset=q_offset, kv_offset=kv_offset)
     problem, library = call.problem, arrays.library(call.problem.device)
     return_lse = check_flag("return_lse", return_lse)
     result = None if out is None else check_out(out, call)

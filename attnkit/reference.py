@@ -20,17 +20,17 @@ def attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, **optio
     return_lse = check_flag("return_lse", return_lse)
     out, lse = np.empty(call.out_shape), np.empty(call.rows_shape)
     for piece in pieces(call):
-        weights, lse[piece.index] = softmax(call.problem.scale * (piece.q @ piece.k.mT), piece.visible)
+        weights, lse[piece.rows] = softmax(call.problem.scale * (piece.q @ piece.k.mT), piece.visible)
         with np.errstate(invalid="ignore"):
             rows = np.where(piece.visible.any(-1, keepdims=True), weights @ piece.v, 0)
-        four_axes(out, call.layout)[piece.index] = rows
+        four_axes(out, call.layout)[piece.rows] = rows
     return (out, lse.reshape(call.lse_shape)) if return_lse else out
 
 
 class Piece(NamedTuple):
     """Some query rows of the heads that share a key head, with all of their keys, in float64."""
 
-    index: tuple[slice, slice, slice]  # into (batch, heads, q_len)
+    rows: tuple[slice, slice, slice]  # into (batch, heads, q_len)
     q: np.ndarray
     k: np.ndarray
     v: np.ndarray

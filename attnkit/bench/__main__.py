@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(plan: flags.Plan, rounds: int, console: Console) -> list[list[Result]]:
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    races = []
+    races: list[list[Result]] = []
     # It redraws only between measurements: a thread of its own would take time from them.
     with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
         task = progress.add_task("", total=len(plan.workloads))

@@ -71,7 +71,12 @@ def parser() -> argparse.ArgumentParser:
     flag("rivals", "also time these, through your own PyTorch (no name: all)", nargs="*", choices=rivals.DEVICES)
     flag("threads", "for cpu.parallel and torch (default: all cores)", type=positive)
     flag("num_runs", "rounds to take the median of (default: 5)", type=positive, default=5)
-    flag("time_limit", "skip a lower rung past this many seconds a call (default: 2; 60 with --stages)", type=float, metavar="S")
+    flag(
+        "time_limit",
+        "skip a lower rung past this many seconds a call (default: 2; 60 with --stages)",
+        type=float,
+        metavar="S",
+    )
     flag("verify", "exit with status 1 if a result is wrong", action="store_true")
     flag("output", f"save a plot ({', '.join(PLOT_FORMATS)})", type=Path, metavar="PLOT.png")
     flag("json", "save the results, the hardware and the library versions", type=Path, metavar="FILE")

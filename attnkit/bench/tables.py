@@ -18,7 +18,9 @@ def title(result: Result) -> str:
     heads = f"{shape.heads}" if shape.heads == shape.kv_heads else f"{shape.heads} on {shape.kv_heads}"
     length = f"{shape.q_len}" if shape.q_len == shape.kv_len else f"{shape.q_len} x {shape.kv_len}"
     dim = f"{shape.dim}" if shape.dim == shape.v_dim else f"{shape.dim} and {shape.v_dim}"
-    return f"{result.dtype}, batch {shape.batch}, heads {heads}, length {length}, dim {dim}" + ", causal" * result.causal
+    return (
+        f"{result.dtype}, batch {shape.batch}, heads {heads}, length {length}, dim {dim}" + ", causal" * result.causal
+    )
 
 
 def workload(results: list[Result]) -> Iterator[RenderableType]:

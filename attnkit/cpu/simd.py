@@ -105,16 +105,18 @@ def _panel(job: Any, panels: Any, number: int) -> Any:
 
 
 @jit.inline
-def _copy_rows(function: int, tensor: Any, batch: int, head: int, first: int, rows: int, columns: int, buffer: Any, pitch: int) -> None:
+def _copy_rows(
+    function: int, tensor: Any, batch: int, head: int, first: int, rows: int, columns: int, buffer: Any, pitch: int
+) -> None:
     start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + first * tensor.row_stride
     call(function, (start, tensor.row_stride, tensor.column_stride, rows, columns, address_of(buffer), pitch))
 
 
 @jit.inline
 def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any) -> None:
-    row_max, row_sum, q, out = panel
+    row_max, _, q, _ = panel
     row_max[0] = filled(q, job.lowest)  # finite, so that a row with no visible key never meets inf - inf
-    for i in range(1, panel_vectors(job.dim, job.v_dim)):
+    for i in range(1, panel_vectors(job.dim, job.v_dim)):  # all the rest starts at 0
         row_max[i] = filled(q, 0)
     _copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, job.pitch)
     pitch = job.pitch
@@ -127,7 +129,9 @@ def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries
 
 
 @jit.inline
-def finish_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any) -> None:
+def finish_panel(
+    job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any
+) -> None:
     row_max, row_sum, _, out = panel
     for lane in range(queries):
         largest, total = as_scalars(row_max)[lane], as_scalars(row_sum)[lane]

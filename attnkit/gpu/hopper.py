@@ -25,7 +25,18 @@ _TILE_REGISTERS = {128: 208, 192: 132}
 SCHEDULE = np.dtype([("counter", params.POINTER), ("q_tiles", np.int32), ("section_heads", np.int32)])
 _PARAMETERS = (params.PARAMS, SCHEDULE, *[tensor_map.TENSOR_MAP] * 3)
 TUNE: dict = {}
-X = dict(lazy_rescale=0, x_chains=1, x_huge=1, x_store=16, x_pingpong=1, x_vwait=1, x_kvstages=2, x_qstages=2, x_prefetch=0, x_late=0)
+X = dict(
+    lazy_rescale=0,
+    x_chains=1,
+    x_huge=1,
+    x_store=16,
+    x_pingpong=1,
+    x_vwait=1,
+    x_kvstages=2,
+    x_qstages=2,
+    x_prefetch=0,
+    x_late=0, x_skip=0,
+)
 
 
 class Tiles(NamedTuple):

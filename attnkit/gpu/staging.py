@@ -13,7 +13,7 @@ _UPLOAD_COUNT = 512
 
 
 def readable(operands: Operands) -> Operands:
-    for name, array in zip(("q", "k", "v", "out"), operands, strict=False):
+    for name, array in zip(("q", "k", "v", "out"), operands[:4], strict=True):
         # A GPU faults on an element that straddles its natural boundary.
         if math.gcd(array.data.ptr, *array.strides) % array.itemsize:
             copy = launch.scratch(array.shape, array.dtype)

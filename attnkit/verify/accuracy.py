@@ -47,8 +47,8 @@ def expect(q: Array, k: Array, v: Array, **options: Any) -> tuple[Expected, Expe
         plain, _ = _plain_attention(piece, scale, dtype)
         _, plain_lse = _plain_attention(piece, scale, sums)
         # Where plain attention overflows, it earns a kernel no allowance.
-        plain_error = max(plain_error, _largest_finite(_errors(plain, out_rows[piece.index])))
-        plain_lse_error = max(plain_lse_error, _largest_finite(_errors(plain_lse, lse_rows[piece.index])))
+        plain_error = max(plain_error, _largest_finite(_errors(plain, out_rows[piece.rows])))
+        plain_lse_error = max(plain_lse_error, _largest_finite(_errors(plain_lse, lse_rows[piece.rows])))
         bounds = abs(scale) * (np.abs(piece.q) @ np.abs(piece.k).mT)
         score_size = max(score_size, _largest_finite(bounds * piece.visible))
         weights, _ = reference.softmax(scale * (piece.q @ piece.k.mT), piece.visible)

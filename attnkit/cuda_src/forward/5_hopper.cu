@@ -126,6 +126,11 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   auto exponentiate_scores = [&](const WorkItem& item, int first_key) {
     k.release();
     if (first_key + BLOCK_KV >= item.kv_end) q.release();
+    if (X_SKIP) {
+      const int first = item.q_begin + first_row;
+      const Span seen = Variant::keys_any_sees(item.query_positions(first, first + 16), item.key_positions(first_key, first_key + BLOCK_KV));
+      if (first < 0 || seen.first > seen.last) { scores.clear(); return Correction{{1, 1}, false}; }
+    }
     apply_variant(scores, p, item, item.q_begin + first_row, first_key);
     return softmax.update(scores, scale);
   };

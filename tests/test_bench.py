@@ -1,0 +1,178 @@
+"""`python -m attnkit.bench`, at sizes too small for its timings to mean anything."""
+
+import json
+import sys
+import zipfile
+
+import numpy as np
+import pytest
+from helpers import BF16, F16, F32, both_devices
+
+from attnkit import registry
+from attnkit.bench import flags, meters, race
+from attnkit.bench.__main__ import main
+from attnkit.cpu.stages import CpuSimd
+from attnkit.verify.cases import Shape
+
+SMALL = ["--seq_len", "40", "--num_heads", "2", "--head_dim", "16", "--device", "cpu"]
+
+
+@pytest.fixture
+def bench(tmp_path, capsys, monkeypatch):
+    """Runs the benchmark, and gives its exit status, what it printed and what it saved."""
+    monkeypatch.setattr(meters, "_REST", 0)
+    monkeypatch.setattr(meters, "_ROUND_SECONDS", {"cpu": 0, "gpu": 0})
+
+    def run(*arguments):
+        path = tmp_path / "results.json"
+        status = main(["--num-runs", "2", "--json", str(path), *map(str, arguments)])
+        return status, " ".join(capsys.readouterr().out.split()), json.loads(path.read_text())
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    def run(*arguments):
+        with pytest.raises(SystemExit, match="2"):
+            main(list(map(str, arguments)))
+        return capsys.readouterr().err
+
+    return run
+
+
+@both_devices
+def test_every_stage_is_verified_saved_and_plotted(bench, tmp_path, device):
+    shape = [
+        "--batch-size",
+        2,
+        "--num-heads",
+        4,
+        "--kv_heads",
+        2,
+        "--head-dim",
+        64,
+        "--seq_len",
+        30,
+        50,
+        "--kv_len",
+        70,
+    ]
+    status, printed, saved = bench(*shape, "--device", device, "--causal", "--verify", "--output", tmp_path / "a.png")
+    names = ["numpy" if device == "cpu" else "cupy", *(name for name in registry.LADDER if name.startswith(device))]
+    assert status == 0
+    assert all(word in printed for word in [*names, "ms", "GFLOP/s", "GB/s", "/byte", "memory", "speed-up", "error"])
+    assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
+    assert saved["format_version"] == 1
+    assert saved["hardware"][device]["name"]
+    assert saved["versions"]["numpy"] == np.__version__
+    assert [result["name"] for result in saved["results"]] == names * 2
+    first = saved["results"][0]
+    assert first["shape"] == Shape(2, 4, 2, 30, 70, 64, 64)._asdict()
+    assert first["flops"] == 2 * 128 * 8 * sum(range(41, 71))
+    assert first["passed"]
+    assert first["seconds"] == np.median(first["round_seconds"]) > 0
+
+
+@pytest.mark.parametrize(("spoiler", "check_all_up_to"), [(1.0, 2**23), (1.0, 0), (np.nan, 0)])
+def test_verify_fails_on_a_wrong_result(bench, monkeypatch, spoiler, check_all_up_to):
+    right = CpuSimd.forward
+
+    def wrong(self, problem, operands):
+        right(self, problem, operands)
+        operands.out[0, -1, -1, -1] += spoiler
+
+    monkeypatch.setattr(CpuSimd, "forward", wrong)
+    monkeypatch.setattr(race, "_CHECK_ALL_UP_TO", check_all_up_to)
+    status, printed, saved = bench(*SMALL, "--causal", "--stages", "cpu.blocked", "cpu.simd", "--verify")
+    assert status == 1
+    assert "WRONG: cpu.simd" in printed
+    assert [result["passed"] for result in saved["results"]] == [True, False]
+
+
+def test_a_slow_rung_is_skipped_and_the_top_one_is_not(bench):
+    _, printed, saved = bench(*SMALL, "--stages", "cpu.naive,cpu.parallel", "--time_limit", 1e-12)
+    assert "skipped cpu.naive: a call would take about" in printed
+    assert [result["seconds"] is None for result in saved["results"]] == [True, False]
+
+
+def test_a_rival_that_is_not_installed_is_reported(bench, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    status, printed, _ = bench(*SMALL, "--stages", "cpu.simd", "--rivals")
+    assert status == 0
+    assert "skipped torch: it needs your own install of PyTorch" in printed
+
+
+def plan(*arguments):
+    return flags.plan(flags.parser().parse_args(arguments))
+
+
+def test_stage_settings_and_threads():
+    chosen = plan("--stages", "cpu.simd:block_q=64,block_kv=32,numpy", "cpu.parallel", "--threads", "3")
+    names = [contender.name for contender in chosen.contenders]
+    assert names == ["cpu.simd:block_q=64,block_kv=32", "numpy", "cpu.parallel:threads=3"]
+
+
+def test_the_cpu_grid():
+    chosen = plan("--grid", "cpu")
+    assert len({(workload.shape, workload.causal) for workload in chosen.workloads}) == 8
+    assert [contender.name for contender in chosen.contenders] == ["cpu.parallel"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--seq_len 0", "at least 1"),
+        ("--head_dim 513", "from 1 to 512"),
+        ("--num_heads 4 --kv_heads 3", "multiple"),
+        ("--seq_len 99999999", "benchmark's limit"),
+        ("--stages cpu.quick", "no stage 'cpu.quick'"),
+        ("--stages gpu.flash --device cpu", "gpu.flash runs on the GPU"),
+        ("--grid cpu --seq_len 5", "--seq_len cannot be used with --grid"),
+        ("--time_limit nan", "above 0"),
+        ("--output plot.txt", "must end in"),
+        ("--json no/such/folder.json", "cannot write"),
+        ("--inputs a.npz --json a.npz", "different files"),
+        ("--inputs absent.npz", "is not a file"),
+    ],
+)
+def test_bad_flags_stop_the_run_at_once(refusal, arguments, message):
+    assert message in refusal(*arguments.split())
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("dtype", [F16, BF16, np.dtype(">f4")], ids=str)
+def test_inputs_from_a_file(bench, tmp_path, save, dtype):
+    q, k, v = (np.asfortranarray(x[0].astype(dtype)) for x in Shape(1, 4, 2, 20, 30, 8, 5).random_inputs(F32))
+    save(tmp_path / "my [layer].npz", v=v, q=q, k=k, notes=np.array({"never": "read"}))
+    status, _, saved = bench("--inputs", tmp_path / "my [layer].npz", "--device", "cpu", "--verify")
+    assert status == 0
+    assert saved["results"][0]["dtype"] == dtype.name
+    assert saved["results"][0]["shape"] == Shape(1, 4, 2, 20, 30, 8, 5)._asdict()
+
+
+X = np.ones((3, 4), F32)
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ({"query": X, "key": X, "value": X}, "named q, k and v, but has: query, key, value"),
+        ({"q": np.array([{}]), "k": X, "v": X}, "allow_pickle"),
+        ({"q": X, "k": X.astype(F16), "v": X}, "k must have the dtype of q"),
+        ({"q": X, "k": X, "v": X * np.nan}, "v is empty or holds NaN"),
+        ({"q": X[:0], "k": X, "v": X}, "q is empty"),
+    ],
+)
+def test_unusable_arrays(refusal, tmp_path, contents, message):
+    np.savez(tmp_path / "a.npz", **contents)
+    assert message in refusal("--inputs", tmp_path / "a.npz")
+
+
+def test_files_that_are_not_npz(refusal, tmp_path):
+    np.save(tmp_path / "a.npy", X)
+    assert "is not an .npz file" in refusal("--inputs", tmp_path / "a.npy")
+    with zipfile.ZipFile(tmp_path / "b.npz", "w") as archive:
+        for name in "qkv":
+            archive.writestr(f"{name}.npy", b"\x93NUMPY\x01\x00broken")
+    assert "cannot use" in refusal("--inputs", tmp_path / "b.npz")

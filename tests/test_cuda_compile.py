@@ -1,0 +1,142 @@
+"""Every kernel, compiled by NVRTC for each architecture that it claims. No GPU is needed."""
+
+import re
+import shutil
+import sys
+
+import numpy as np
+import pytest
+from helpers import BF16, F16, F32, F64, PACKAGE, run_python
+
+from attnkit import cuda_compiler, cuda_runtime, registry
+from attnkit.arguments import check_call
+from attnkit.cuda_runtime import Gpu
+from attnkit.gpu import hopper, params, staging
+
+pytestmark = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
+
+# The most shared memory that a block may have, in KB, by compute capability.
+SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+
+
+def card(capability):
+    if capability not in cuda_runtime.architectures():
+        pytest.skip(f"this NVRTC has no sm_{capability}")
+    return Gpu("test", capability, 100, SHARED_KB[capability] * 1024, 2**25, 2**34)
+
+
+def problem(dtype, dim, v_dim=None, batch=1, length=4, **options):
+    q, v = (np.zeros((batch, 1, length, size), dtype) for size in (dim, v_dim or dim))
+    return check_call(q, q, v, **options).problem
+
+
+@pytest.mark.parametrize(("dtype", "dim"), [(F64, 128), (F32, 64), (F16, 512), (BF16, 128)], ids=str)
+@pytest.mark.parametrize(
+    ("name", "capability"),
+    [
+        (name, capability)
+        for name, stage in registry.LADDER.items()
+        for capability in SHARED_KB
+        if stage.device == "gpu" and name != "gpu.hopper" and not stage.why_not_on(capability)
+    ],
+)
+def test_portable_kernels_compile_and_fit(name, capability, dtype, dim):
+    gpu = card(capability)
+    binary = cuda_compiler.build(registry.stage(name).program(problem(dtype, dim, causal=dim > 64), gpu))
+    assert binary.cubin.startswith(b"\x7fELF")
+    assert "): warning" not in binary.log
+    assert binary.shared_bytes <= gpu.shared_bytes
+
+
+@pytest.mark.parametrize("capability", SHARED_KB)
+def test_the_upload_kernel_compiles(capability):
+    assert ".entry upload" in cuda_compiler.build(staging.upload_kernel(card(capability).capability).program).ptx
+
+
+@pytest.mark.parametrize(
+    ("dtype", "dims", "options"),
+    [
+        *(
+            (dtype, (dim,), {"causal": causal})
+            for dtype in (F16, BF16)
+            for dim in (64, 128, 256)
+            for causal in (False, True)
+        ),
+        *((BF16, dims, {"causal": True}) for dims in [(8,), (32,), (80,), (96,), (160,), (192,), (224,)]),
+        *((BF16, dims, {}) for dims in [(192, 128), (256, 64), (8, 256)]),
+        *((F16, (dim,), {"causal": True}) for dim in (1, 33, 50, 100, 250, 255)),  # the gathering loader
+        *((F16, (dim,), {"causal": True, "scale": -1}) for dim in (64, 128, 256)),
+    ],
+    ids=str,
+)
+def test_hopper_has_no_spills_and_no_serialised_wgmma(dtype, dims, options):
+    gpu = card(90)
+    binary = cuda_compiler.build(registry.stage("gpu.hopper").program(problem(dtype, *dims, **options), gpu))
+    assert "wgmma.mma_async" in binary.ptx
+    assert re.findall(r"(\d+) bytes (?:stack frame|spill stores|spill loads)", binary.log) == ["0", "0", "0"]
+    assert not re.search(r"C75\d\d|serialized|warning", binary.log)
+    assert 0 < binary.shared_bytes <= gpu.shared_bytes
+
+
+def test_hopper_claims_only_its_own_architecture():
+    assert [capability for capability in SHARED_KB if not hopper.GpuHopper().why_not_on(capability)] == [90]
+
+
+@pytest.mark.parametrize("name", [name for name in registry.LADDER if name.startswith("gpu")])
+@pytest.mark.parametrize("dim", [64, 20])
+def test_lengths_and_batches_never_enter_a_program(name, dim):
+    sizes = [(1, 1), (3, 77), (2, 4096)]
+    problems = [problem(F16, dim, batch=batch, length=length, causal=True) for batch, length in sizes]
+    assert len({registry.stage(name).program(each, card(90)) for each in problems}) == 1
+
+
+def field_offsets(dtype, prefix="", start=0):
+    for name, (field, offset) in dtype.fields.items():
+        if field.fields:
+            yield from field_offsets(field, f"{prefix}{name}.", start + offset)
+        else:
+            yield prefix + name, start + offset, field.itemsize
+
+
+@pytest.mark.parametrize(("struct", "dtype"), [("Params", params.PARAMS), ("Schedule", hopper.SCHEDULE)])
+def test_the_hosts_structs_match_the_devices(struct, dtype):
+    lines = ['#include "hopper/scheduler.cuh"', f"static_assert(sizeof({struct}) == {dtype.itemsize});"]
+    for path, offset, size in field_offsets(dtype):
+        field = f"(({struct}*)0)->{path}"
+        lines.append(f"static_assert(__INTADDR__(&{field}) == {offset} && sizeof({field}) == {size});")
+    program = hopper.GpuHopper().program(problem(F16, 64), card(90))._replace(file="layout.cu")
+    sources = {**cuda_compiler._sources(), "layout.cu": "\n".join(lines)}
+    assert cuda_compiler._compile(program, sources).cubin.startswith(b"\x7fELF")
+
+
+BUILD = """
+from attnkit import cuda_compiler
+from attnkit.gpu import staging
+compile_, calls = cuda_compiler._compile, []
+cuda_compiler._compile = lambda *arguments: calls.append(1) or compile_(*arguments)
+print("planted" in cuda_compiler.build(staging.upload_kernel(80).program).ptx, len(calls))
+"""
+
+
+def test_the_disk_cache(tmp_path):
+    package = shutil.copytree(PACKAGE, tmp_path / "attnkit", ignore=shutil.ignore_patterns("__pycache__"))
+
+    def build(cache=tmp_path / "cache"):
+        return run_python(BUILD, tmp_path, ATTNKIT_CACHE_DIR=str(cache))
+
+    assert [build(), build()] == ["False 1", "False 0"]
+
+    (entry,) = (tmp_path / "cache").iterdir()
+    entry.write_bytes(entry.read_bytes()[:-50])
+    assert [build(), build()] == ["False 1", "False 0"]
+
+    with (package / "cuda_src/ptx/basics.cuh").open("a") as header:
+        header.write('extern "C" __global__ void planted() {}\n')
+    assert build() == "True 1"
+
+    assert build(cache=entry / "under a file") == "True 1"
+
+
+def test_a_compile_error_names_the_file_and_line():
+    with pytest.raises(RuntimeError, match=r"(?s)upload\.cu\(\d+\).*COUNT"):
+        cuda_compiler.build(cuda_compiler.Program("common/upload.cu", "sm_80"))

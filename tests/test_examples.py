@@ -1,0 +1,24 @@
+"""The README's example and the notebook's cells, run as a reader would."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+from helpers import both_devices, run_python
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_readme_example():
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL)
+    assert run_python(example).startswith("cpu.parallel")
+
+
+@both_devices
+def test_the_quick_start_notebook(device):
+    cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text("utf-8"))["cells"]
+    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+    errors = re.findall(r"largest error: (\S+)", run_python(code, MPLBACKEND="agg"))
+    error, tolerance = (errors[0], 1e-5) if device == "cpu" else (errors[1], 1e-2)
+    assert float(error) == pytest.approx(0, abs=tolerance)
