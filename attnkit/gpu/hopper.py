@@ -24,19 +24,6 @@ _WARPGROUP = 128
 _TILE_REGISTERS = {128: 208, 192: 132}
 SCHEDULE = np.dtype([("counter", params.POINTER), ("q_tiles", np.int32), ("section_heads", np.int32)])
 _PARAMETERS = (params.PARAMS, SCHEDULE, *[tensor_map.TENSOR_MAP] * 3)
-TUNE: dict = {}
-X = dict(
-    lazy_rescale=0,
-    x_chains=1,
-    x_huge=1,
-    x_store=16,
-    x_pingpong=1,
-    x_vwait=1,
-    x_kvstages=2,
-    x_qstages=2,
-    x_prefetch=0,
-    x_late=0, x_skip=0,
-)
 
 
 class Tiles(NamedTuple):
@@ -94,7 +81,6 @@ class GpuHopper(GpuStage):
             wide_stores=problem.out_dtype == problem.dtype and out.row_alignment == 16,
             # Scaling after the maximum needs an order-preserving factor that is safe to multiply by.
             fold_scale=2.0**-60 < problem.scale < 2.0**60,
-            **{**X, **TUNE.get("macros", {})},
         )
         shapes = wgmma.header("bf16" if problem.dtype == BFLOAT16 else "f16", tiles.block_kv, tiles.v_dim)
         return Program("forward/5_hopper.cu", "sm_90a", choices, (shapes,))
@@ -131,5 +117,5 @@ def _section_heads(problem: Problem, gpu: Gpu) -> int:
         return 1
     heads = problem.batch * problem.heads
     kv_head_bytes = 2 * problem.kv_len * (problem.dim + problem.v_dim)
-    fitting = max(1, int(gpu.l2_bytes * TUNE.get("l2", 0.34)) // kv_head_bytes) * problem.group
+    fitting = max(1, gpu.l2_bytes // 3 // kv_head_bytes) * problem.group
     return ceil_div(heads, ceil_div(heads, fitting))

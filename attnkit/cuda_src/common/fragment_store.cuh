@@ -27,11 +27,7 @@ INLINE void store_result(Fragment<Width>& out, const OnlineSoftmax& softmax, flo
     const float row_sum = sum_across<QUAD>(softmax.lane_sum[r]);
     const float factor = row_sum == 0 ? 0 : ptx::reciprocal(row_sum);
 
-    if constexpr (WIDE_STORES && X_STORE == 4) {
-      Output* row = &result(query, 0) + 2 * lane_in_quad();
-      UNROLL for (int i = 0; i < Width / 8; ++i)
-        if (exists && 8 * i < p.v_dim) *reinterpret_cast<u32*>(row + 8 * i) = Element::pair(out(r, 2 * i) * factor, out(r, 2 * i + 1) * factor);
-    } else if constexpr (WIDE_STORES) {
+    if constexpr (WIDE_STORES) {
       // A lane holds 4 bytes of every 16. Trading them in the quad makes a quarter as many stores.
       Output* row = &result(query, 0);
       UNROLL for (int first = 0; first < Width; first += 8 * QUAD) {

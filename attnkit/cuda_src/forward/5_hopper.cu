@@ -17,21 +17,25 @@
 constexpr int CONSUMERS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUMERS;
 static_assert(BLOCK_Q % WARPGROUP_ROWS == 0 && (CONSUMERS == 2 || CONSUMERS == 3));
 
-// The producer needs few of its share of the 64K registers, and gives the rest to the consumers.
 using Loader = LOADER;
+
+// Each warpgroup starts with an equal share of the registers. The producer gives most of its own away.
+constexpr int EQUAL_SHARE = 65536 / ((1 + CONSUMERS) * ptx::WARPGROUP) / 8 * 8;
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : Loader::REGISTERS;
-constexpr int CONSUMER_REGISTERS = CONSUMERS == 3 ? 160 : (504 - PRODUCER_REGISTERS) / 2;
+constexpr int CONSUMER_REGISTERS = EQUAL_SHARE + (EQUAL_SHARE - PRODUCER_REGISTERS) / CONSUMERS;
 
 using QTile = SharedTile<WARPGROUP_ROWS, DIM>;
 using KTile = SharedTile<BLOCK_KV, DIM>;
 using VTile = SharedTile<BLOCK_KV, V_DIM>;
 
-constexpr int KV_STAGES = X_KVSTAGES;
-constexpr int Q_STAGES = X_QSTAGES == 2 && 2 * CONSUMERS * sizeof(QTile) + KV_STAGES * (sizeof(KTile) + sizeof(VTile)) <= 226 * 1024 ? 2 : 1;
+// Two slots let one tile load while the other is used. The queries get a second only if there is room.
+constexpr int KV_STAGES = 2;
+constexpr int KV_BYTES = KV_STAGES * (sizeof(KTile) + sizeof(VTile)), MOST_TILE_BYTES = 226 * 1024;
+constexpr int Q_STAGES = KV_BYTES + 2 * CONSUMERS * sizeof(QTile) <= MOST_TILE_BYTES ? 2 : 1;
 
 struct Job {
   WorkItem item;
-  int exists;  // 0 tells the block to stop
+  bool exists;  // false tells the block to stop
 };
 
 struct Shared {
@@ -56,6 +60,7 @@ INLINE Job receive(Ring<Job, 2>& jobs) {
 // ahead of v. An item whose queries see nothing still gets one block, wholly masked.
 INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, const Source& q, const Source& k,
                     const Source& v) {
+  // Thread 0 announces each job, and the loading warps then receive it as the consumers do.
   Ring announcements(shared.jobs, shared.job_barriers), jobs(shared.jobs, shared.job_barriers);
   Ring k_ring(shared.k, shared.k_barriers);
   Ring v_ring(shared.v, shared.v_barriers);
@@ -66,10 +71,6 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
         const u32 number = first ? blockIdx.x : schedule.draw(p);
         job.exists = number < schedule.item_count(p);
         if (job.exists) job.item = schedule.item(p, number, BLOCK_Q);
-#if X_PREFETCH
-        if (job.exists) for (int c = 0; c < CONSUMERS; ++c) for (int n = 0; n < QTile::PANELS; ++n)
-          ptx::prefetch_box(q.map, 64 * n, job.item.q_begin + 64 * c, job.item.head, job.item.batch);
-#endif
         filled.arrive();
       });
     __syncwarp();
@@ -113,30 +114,21 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   PackedFragment<BLOCK_KV> weights;
   Fragment<V_DIM> out;
   OnlineSoftmax softmax;
-  Correction late{{1, 1}, false};
 
   auto start_both_products = [&] {
     k.wait();
     turns.wait();
     start_product_transposed(scores, q.current(), k.current());
-    if (X_LATE) { if (LAZY_RESCALE) late.apply(out); else Correction{{late.factor[0], late.factor[1]}, true}.apply(out); }
-    start_adding_product(out, weights, X_VWAIT ? v.current() : v.wait());
+    start_adding_product(out, weights, v.wait());
     turns.pass();
   };
   auto exponentiate_scores = [&](const WorkItem& item, int first_key) {
     k.release();
     if (first_key + BLOCK_KV >= item.kv_end) q.release();
-    if (X_SKIP) {
-      const int first = item.q_begin + first_row;
-      const Span seen = Variant::keys_any_sees(item.query_positions(first, first + 16), item.key_positions(first_key, first_key + BLOCK_KV));
-      if (first < 0 || seen.first > seen.last) { scores.clear(); return Correction{{1, 1}, false}; }
-    }
     apply_variant(scores, p, item, item.q_begin + first_row, first_key);
     return softmax.update(scores, scale);
   };
   auto finish_output_product = [&] {
-    ptx::pin(scores.registers);
-    if (X_VWAIT) v.wait_for_next();
     finish_products<0>(out, weights);
     v.release();
     weights.round_from(scores);
@@ -148,7 +140,6 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   exponentiate_scores(item, item.kv_begin);
   weights.round_from(scores);
   out.clear();
-  if (X_VWAIT) v.wait();
 
   while (true) {
     NO_UNROLL for (int key = item.kv_begin + BLOCK_KV; key < item.kv_end; key += BLOCK_KV) {
@@ -156,7 +147,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
       finish_products<1>(scores);
       const Correction correction = exponentiate_scores(item, key);
       finish_output_product();
-      if (X_LATE) late = correction; else correction.apply(out);
+      correction.apply(out);
     }
 
     const Job next = receive(jobs);
@@ -172,11 +163,9 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     finish_output_product();
     store_result(out, finished, scale, p, item, item.q_begin + first_row);
     out.clear();
-    late = {{1, 1}, false};
     item = next.item;
   }
 
-  if (X_LATE) late.apply(out);
   start_adding_product(out, weights, v.wait());
   finish_products<0>(out, weights);
   store_result(out, softmax, scale, p, item, item.q_begin + first_row);

@@ -35,7 +35,6 @@ template <class Slot, int Stages> struct Ring {
     barriers.filled[index()].wait(lap());
     return current();
   }
-  INLINE void wait_for_next() { barriers.filled[(count + 1) % Stages].wait((count + 1) / Stages % 2); }
   INLINE const Slot& current() const { return slots[index()]; }
   INLINE void release() {
     if (ptx::elected()) barriers.freed[index()].arrive();
@@ -55,6 +54,6 @@ template <int Consumers> struct Turns {
   INLINE explicit Turns(int consumer) : consumer(consumer) {
     if (consumer == Consumers - 1) pass();
   }
-  INLINE void wait() const { if (X_PINGPONG) ptx::named_wait(1 + consumer, 2 * ptx::WARPGROUP); }
-  INLINE void pass() const { if (X_PINGPONG) ptx::named_arrive(1 + (consumer + 1) % Consumers, 2 * ptx::WARPGROUP); }
+  INLINE void wait() const { ptx::named_wait(1 + consumer, 2 * ptx::WARPGROUP); }
+  INLINE void pass() const { ptx::named_arrive(1 + (consumer + 1) % Consumers, 2 * ptx::WARPGROUP); }
 };

@@ -17,7 +17,9 @@ template <int Rows, int Columns> struct alignas(1024) SharedTile {
     return panels[column / PANEL_COLUMNS][row][column % PANEL_COLUMNS ^ row % 8 * 8];
   }
   INLINE ptx::Descriptor descriptor() const { return {this, PANEL_BYTES}; }
-  static INLINE int bytes_to_column(int column) { return column / PANEL_COLUMNS * PANEL_BYTES + column % PANEL_COLUMNS * 2; }
+  static INLINE int bytes_to_column(int column) {
+    return column / PANEL_COLUMNS * PANEL_BYTES + column % PANEL_COLUMNS * sizeof(Element);
+  }
 };
 
 // Starts result = a * transpose(b).

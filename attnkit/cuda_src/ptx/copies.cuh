@@ -19,11 +19,6 @@ INLINE void copy_box(void* target, const TensorMap& map, int column, int row, in
       : "memory");
 }
 
-INLINE void prefetch_box(const TensorMap& map, int column, int row, int head, int batch) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(column),
-               "r"(row), "r"(head), "r"(batch));
-}
-
 // One thread moves 4, 8 or 16 aligned bytes, or writes zeros without reading.
 template <int Bytes> INLINE void copy_or_zero(void* target, const void* source, bool copy) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(shared_address(target)), "l"(source),
