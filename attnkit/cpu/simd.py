@@ -200,7 +200,7 @@ def worker(sums: np.dtype) -> Any:
             # Long tasks spread the cost of packing. They shrink towards the end, so that threads finish together.
             size = job.block_q // job.lanes
             if job.threads > 1:
-                size = min(size, max((total - fetch_and_add(taken, 0)) // (2 * job.threads), max(1, 32 // job.lanes)))
+                size = min(size, max((total - fetch_and_add(taken, 0)) // (3 * job.threads), max(1, 32 // job.lanes)))
             first = fetch_and_add(taken, size)
             end = min(first + size, total)
             if first >= total:
