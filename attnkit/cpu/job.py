@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attnkit.cpu import hooks, rows, simd
+from attnkit.cpu import hooks, record, rows, simd
+from attnkit.cpu.panels import SPARE_ROWS, panel_vectors
 from attnkit.cpu.vector import HOST
 from attnkit.problem import Operands, Problem
 from attnkit.sizes import ceil_div, round_up
@@ -37,7 +38,7 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
 
 
 class Job:
-    """A `simd.JOB` record. It holds on to the memory that the record points into."""
+    """A `record.JOB` record. It holds on to the memory that the record points into."""
 
     def __init__(self, problem: Problem, operands: Operands, plan: Plan) -> None:
         fixed, scratch_bytes = _fixed_fields(problem, plan)
@@ -48,14 +49,14 @@ class Job:
             *map(_address, (operands.lse, operands.row_max, operands.row_sum, self._positions)),
             round_up(_address(self._scratch), HOST.vector_bytes),
         )
-        self._record = np.array(call + fixed, simd.JOB)
+        self._record = np.array(call + fixed, record.JOB)
         self.address = _address(self._record)
         self.worker = simd.worker(problem.sum_dtype)
 
 
 @functools.lru_cache(maxsize=1024)
 def _fixed_fields(problem: Problem, plan: Plan) -> tuple[tuple[float, ...], int]:
-    """The values of `simd.FIXED_FIELDS`, and the size of all threads' scratch."""
+    """The values of `record.FIXED_FIELDS`, and the size of all threads' scratch."""
     variant, layout = hooks.diagonal(problem.causal, problem.sum_dtype), _scratch_layout(problem, plan)
     values = {
         **vars(problem),
@@ -71,19 +72,19 @@ def _fixed_fields(problem: Problem, plan: Plan) -> tuple[tuple[float, ...], int]
         "score_scale": problem.scale_factors[1],
         "lowest": np.finfo(problem.sum_dtype).min,
     }
-    return tuple(values[name] for name, _ in simd.FIXED_FIELDS), plan.threads * layout["scratch_per_thread"]
+    return tuple(values[name] for name, _ in record.FIXED_FIELDS), plan.threads * layout["scratch_per_thread"]
 
 
 def _scratch_layout(problem: Problem, plan: Plan) -> dict[str, int]:
     """One thread's scores, keys, values and panels. Queries and results pass through the keys' buffer too."""
-    size, keys = problem.sum_dtype.itemsize, min(plan.block_kv, problem.kv_len) + simd.SPARE_ROWS
+    size, keys = problem.sum_dtype.itemsize, min(plan.block_kv, problem.kv_len) + SPARE_ROWS
     # An odd number of cache lines, so that the elements of a column fall into different cache sets.
-    row_bytes = round_up((max(problem.dim, problem.v_dim) + simd.SPARE_ROWS) * size, _CACHE_LINE) | _CACHE_LINE
+    row_bytes = round_up((max(problem.dim, problem.v_dim) + SPARE_ROWS) * size, _CACHE_LINE) | _CACHE_LINE
     buffer_bytes = round_up(max(keys, plan.lanes) * row_bytes, HOST.vector_bytes)
     panels = ceil_div(min(plan.block_q, problem.q_len), plan.lanes)
     keys_at = keys * HOST.vector_bytes
     panels_at = keys_at + 2 * buffer_bytes
-    panel_bytes = simd.panel_vectors.py_func(problem.dim, problem.v_dim) * HOST.vector_bytes
+    panel_bytes = panel_vectors.py_func(problem.dim, problem.v_dim) * HOST.vector_bytes
     return {
         "pitch": row_bytes // size,
         "keys_at": keys_at,

@@ -9,46 +9,17 @@ Next limit: one core.
 """
 
 import functools
-import math
 from typing import Any
 
-import numba
 import numpy as np
 
 from attnkit.cpu import jit, pointers
+from attnkit.cpu.panels import copy_rows, finish_panel, panel_at, start_panel
 from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_add
-from attnkit.cpu.vector import (
-    add_outer_product,
-    as_scalars,
-    as_vectors,
-    exp,
-    filled,
-    lane_count,
-    maximum,
-    multiply_add,
-)
+from attnkit.cpu.record import JOB_TYPE, TAKEN_AT
+from attnkit.cpu.vector import add_outer_product, as_vectors, exp, filled, lane_count, maximum, multiply_add
 
-SPARE_ROWS = 3  # `multiply` may run this far past the rows that it is asked for
-
-
-def _fields(dtype: Any, names: str) -> list[tuple[str, Any]]:
-    return [(name, dtype) for name in names.split()]
-
-
-# The kernel's one argument, filled in by job.py. The fixed fields are the same for any arrays of one shape.
-FIXED_FIELDS = [
-    *_fields(np.int64, "taken"),  # the threads' shared count of panels
-    *_fields(np.int64, "batch heads group q_len kv_len dim v_dim batch_origin head_origin"),
-    *_fields(np.int64, "lanes block_q block_kv threads pitch"),
-    *_fields(np.int64, "scratch_per_thread keys_at values_at panels_at"),  # in bytes; scores come first
-    *_fields(np.int64, "read_rows write_rows keys_seen edit_scores"),  # functions of rows.py and hooks.py
-    *_fields(np.float64, "q_scale score_scale lowest"),
-]
-_TENSOR = np.dtype(_fields(np.int64, "data batch_stride head_stride row_stride column_stride"))
-_ADDRESSES = _fields(np.int64, "lse row_max row_sum first_positions scratch")  # the first three may be 0
-JOB = np.dtype([*_fields(_TENSOR, "q k v out"), *_ADDRESSES, *FIXED_FIELDS], align=True)
-_JOB_TYPE = numba.from_dtype(JOB)
-_TAKEN_AT = _JOB_TYPE.offset("taken")
+_LEAST_QUERIES = 32  # in a task
 
 
 @jit.inline
@@ -93,62 +64,6 @@ def online_softmax(scores: Any, keys: int, row_max: Any, row_sum: Any) -> Any:
 
 
 @jit.inline
-def panel_vectors(dim: int, v_dim: int) -> int:
-    return 2 + dim + v_dim + SPARE_ROWS
-
-
-@jit.inline
-def _panel(job: Any, panels: Any, number: int) -> Any:
-    """What a panel keeps between blocks of keys: row_max, row_sum, q and the output, all transposed."""
-    first = advance(panels, number * panel_vectors(job.dim, job.v_dim))
-    return first, advance(first, 1), advance(first, 2), advance(first, 2 + job.dim)
-
-
-@jit.inline
-def _copy_rows(
-    function: int, tensor: Any, batch: int, head: int, first: int, rows: int, columns: int, buffer: Any, pitch: int
-) -> None:
-    start = tensor.data + batch * tensor.batch_stride + head * tensor.head_stride + first * tensor.row_stride
-    call(function, (start, tensor.row_stride, tensor.column_stride, rows, columns, address_of(buffer), pitch))
-
-
-@jit.inline
-def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any) -> None:
-    row_max, _, q, _ = panel
-    row_max[0] = filled(q, job.lowest)  # finite, so that a row with no visible key never meets inf - inf
-    for i in range(1, panel_vectors(job.dim, job.v_dim)):  # all the rest starts at 0
-        row_max[i] = filled(q, 0)
-    _copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, job.pitch)
-    pitch = job.pitch
-    for d in range(job.dim):
-        lanes = as_scalars(advance(q, d))
-        for lane in range(queries):
-            lanes[lane] = buffer[lane * pitch + d]
-    for d in range(job.dim):
-        q[d] = q[d] * filled(q, job.q_scale)
-
-
-@jit.inline
-def finish_panel(
-    job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any
-) -> None:
-    row_max, row_sum, _, out = panel
-    for lane in range(queries):
-        largest, total = as_scalars(row_max)[lane], as_scalars(row_sum)[lane]
-        factor, row = scalar(0 if total == 0 else 1 / total), advance(buffer, lane * job.pitch)
-        for d in range(job.v_dim):
-            row[d] = as_scalars(advance(out, d))[lane] * factor
-        index = (batch * job.heads + head) * job.q_len + first + lane
-        if job.lse:
-            at_address(job.lse, scalar)[index] = largest + math.log(total)
-        if job.row_max:
-            at_address(job.row_max, scalar)[index] = largest
-        if job.row_sum:
-            at_address(job.row_sum, scalar)[index] = total
-    _copy_rows(job.write_rows, job.out, batch, head, first, queries, job.v_dim, buffer, job.pitch)
-
-
-@jit.inline
 def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries: int, scalar: Any) -> None:
     """Up to `block_q` queries of one head, against all of their keys."""
     scores, panels = as_vectors(at_address(scratch, scalar)), as_vectors(at_address(scratch + job.panels_at, scalar))
@@ -159,20 +74,21 @@ def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries:
     q_pos, kv_pos = positions[batch] + q_begin, positions[job.batch + batch]
 
     for i in range(0, queries, lanes):
-        start_panel(job, _panel(job, panels, i // lanes), batch, head, q_begin + i, min(lanes, queries - i), k)
+        panel = panel_at(job, panels, i // lanes)
+        start_panel(job, panel, batch, head, q_begin + i, min(lanes, queries - i), k)
 
     for j in range(0, job.kv_len, job.block_kv):
         block_keys = call(job.keys_seen, (b, h, q_pos, queries, kv_pos + j, min(job.block_kv, job.kv_len - j)))
         if block_keys == 0:
             continue
-        _copy_rows(job.read_rows, job.k, batch, kv_head, j, block_keys, job.dim, k, job.pitch)
-        _copy_rows(job.read_rows, job.v, batch, kv_head, j, block_keys, job.v_dim, v, job.pitch)
+        copy_rows(job.read_rows, job.k, batch, kv_head, j, block_keys, job.dim, k, job.pitch)
+        copy_rows(job.read_rows, job.v, batch, kv_head, j, block_keys, job.v_dim, v, job.pitch)
         for i in range(0, queries, lanes):
             rows = min(lanes, queries - i)
             keys = call(job.keys_seen, (b, h, q_pos + i, rows, kv_pos + j, block_keys))
             if keys == 0:
                 continue
-            row_max, row_sum, q, out = _panel(job, panels, i // lanes)
+            row_max, row_sum, q, out = panel_at(job, panels, i // lanes)
             multiply(scores, None, keys, k, job.pitch, 1, q, job.dim)
             if job.score_scale != 1:
                 for key in range(keys):
@@ -182,7 +98,8 @@ def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries:
             multiply(out, correction, job.v_dim, v, 1, job.pitch, scores, keys)
 
     for i in range(0, queries, lanes):
-        finish_panel(job, _panel(job, panels, i // lanes), batch, head, q_begin + i, min(lanes, queries - i), k, scalar)
+        panel = panel_at(job, panels, i // lanes)
+        finish_panel(job, panel, batch, head, q_begin + i, min(lanes, queries - i), k, scalar)
 
 
 @functools.cache
@@ -191,8 +108,8 @@ def worker(sums: np.dtype) -> Any:
     scalar = sums.type
 
     def work(job_address: int, thread: int) -> int:
-        job = pointers.record_at(job_address, _JOB_TYPE)
-        taken, per_head = at_address(job_address + _TAKEN_AT, np.int64), (job.q_len + job.lanes - 1) // job.lanes
+        job = pointers.record_at(job_address, JOB_TYPE)
+        taken, per_head = at_address(job_address + TAKEN_AT, np.int64), (job.q_len + job.lanes - 1) // job.lanes
         total, scratch = job.batch * job.heads * per_head, job.scratch + thread * job.scratch_per_thread
         for i in range(job.panels_at // 8):  # the spare rows are read, and stale subnormal numbers are slow
             at_address(scratch, np.int64)[i] = 0
@@ -200,7 +117,8 @@ def worker(sums: np.dtype) -> Any:
             # Long tasks spread the cost of packing. They shrink towards the end, so that threads finish together.
             size = job.block_q // job.lanes
             if job.threads > 1:
-                size = min(size, max((total - fetch_and_add(taken, 0)) // (3 * job.threads), max(1, 32 // job.lanes)))
+                share = (total - fetch_and_add(taken, 0)) // (3 * job.threads)
+                size = min(size, max(share, _LEAST_QUERIES // job.lanes, 1))
             first = fetch_and_add(taken, size)
             end = min(first + size, total)
             if first >= total:

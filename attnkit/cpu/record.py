@@ -1,0 +1,26 @@
+"""The vector kernel's one argument: a record that job.py fills in, and that all threads share."""
+
+from typing import Any
+
+import numba
+import numpy as np
+
+
+def _fields(dtype: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, dtype) for name in names.split()]
+
+
+# These are the same for any arrays of one shape.
+FIXED_FIELDS = [
+    *_fields(np.int64, "taken"),  # the threads' shared count of panels
+    *_fields(np.int64, "batch heads group q_len kv_len dim v_dim batch_origin head_origin"),
+    *_fields(np.int64, "lanes block_q block_kv threads pitch"),
+    *_fields(np.int64, "scratch_per_thread keys_at values_at panels_at"),  # in bytes; scores come first
+    *_fields(np.int64, "read_rows write_rows keys_seen edit_scores"),  # functions of rows.py and hooks.py
+    *_fields(np.float64, "q_scale score_scale lowest"),
+]
+_TENSOR = np.dtype(_fields(np.int64, "data batch_stride head_stride row_stride column_stride"))
+_ADDRESSES = _fields(np.int64, "lse row_max row_sum first_positions scratch")  # the first three may be 0
+JOB = np.dtype([*_fields(_TENSOR, "q k v out"), *_ADDRESSES, *FIXED_FIELDS], align=True)
+JOB_TYPE = numba.from_dtype(JOB)
+TAKEN_AT = JOB_TYPE.offset("taken")
