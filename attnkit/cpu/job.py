@@ -32,7 +32,7 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
     return Plan(
         lanes,
         block_q=round_up(block_q or min(1024, _PANEL_BYTES // (columns * size)), lanes),
-        block_kv=block_kv or (96 if HOST.vector_bytes > 64 else 192),  # a block's scores stay in the L1 cache
+        block_kv=block_kv or (96 if HOST.vector_bytes > 64 else 144),  # a block's scores stay in the L1 cache
         threads=max(1, min(most_threads, panels, flops // _LEAST_FLOPS_PER_THREAD)),
     )
 

@@ -19,12 +19,18 @@ from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_an
 from attnkit.cpu.record import JOB_TYPE, TAKEN_AT
 from attnkit.cpu.vector import add_outer_product, as_vectors, exp, filled, lane_count, maximum, multiply_add
 
-_LEAST_QUERIES = 32  # in a task
+_LEAST_QUERIES = 64  # in a task
 
 
 @jit.inline
 def _multiply_block(sums: Any, result: Any, keep: Any, a: Any, across: int, along: int, b: Any, depth: int) -> int:
-    for t in range(depth):
+    for four in range(depth >> 2):  # unrolled, so that less of the time goes on counting
+        t = 4 * four
+        sums = add_outer_product(sums, advance(a, t * along), across, b[t])
+        sums = add_outer_product(sums, advance(a, (t + 1) * along), across, b[t + 1])
+        sums = add_outer_product(sums, advance(a, (t + 2) * along), across, b[t + 2])
+        sums = add_outer_product(sums, advance(a, (t + 3) * along), across, b[t + 3])
+    for t in range(depth & ~3, depth):
         sums = add_outer_product(sums, advance(a, t * along), across, b[t])
     # The block is summed apart from `result`: one running sum would drift over very many keys.
     for i in range(len(sums)):
