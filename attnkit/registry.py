@@ -36,14 +36,14 @@ def stages() -> list[Stage]:
     return [rung for rung in LADDER.values() if not rung.why_unavailable()]
 
 
-def stage(name: str, **settings: int | None) -> Stage:
+def stage(name: str | Stage, **settings: int | None) -> Stage:
     """A stage with its tiles or threads set, to pass as `attention(..., stage=...)`.
 
     `stage("gpu.flash", block_q=64, block_kv=32)` and `stage("gpu.flash:block_q=64,block_kv=32")` are equal.
     """
-    if not isinstance(name, str):
+    if not isinstance(name, (str, Stage)):
         raise TypeError(f"stage must be a name such as 'cpu.simd' or a stage object, got {name!r}")
-    name, _, spelled = name.partition(":")
+    name, _, spelled = str(name).partition(":")
     if name not in LADDER:
         raise ValueError(f"there is no stage {name!r}; the stages are {', '.join(LADDER)}")
     if not spelled and not settings:

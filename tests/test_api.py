@@ -152,6 +152,7 @@ def test_stage_settings_round_trip():
     stage = attnkit.stage("gpu.flash", block_q=64, block_kv=np.int64(32))
     assert (stage.name, stage.block_q, str(stage)) == ("gpu.flash", 64, "gpu.flash:block_q=64,block_kv=32")
     assert attnkit.stage(str(stage)) == stage == pickle.loads(pickle.dumps(stage))
+    assert str(attnkit.stage(stage, block_q=16)) == "gpu.flash:block_q=16,block_kv=32"
     assert attnkit.stage("gpu.flash").block_q is None
 
 

@@ -30,8 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     console.print()
 
     races = _run(plan, given.num_runs, console)
-    for line in tables.against_rivals(races):
-        console.print(line)
+    if len(races) > 1:
+        for line in tables.against_rivals(races):
+            console.print(line)
     everything = [result for race_results in races for result in race_results]
     if given.json:
         versions = results.versions(plan.devices) | rivals.versions()

@@ -53,7 +53,7 @@ def parser() -> argparse.ArgumentParser:
         parser.add_argument(*spellings, help=help, **options)
 
     def defaults(name: str) -> str:
-        cpu, gpu = (getattr(_DEFAULTS[device], name) for device in ("cpu", "gpu"))
+        cpu, gpu = (str(getattr(_DEFAULTS[device], name)).strip("()") for device in ("cpu", "gpu"))
         return f"(default: {cpu} on the CPU, {gpu} on the GPU)"
 
     flag("batch_size", f"sequences {defaults('batch_size')}", type=positive)
