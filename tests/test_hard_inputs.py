@@ -221,11 +221,18 @@ def test_the_type_of_scale_does_not_matter(stage, dtype):
 
 
 @pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F32, BF16]))
-@pytest.mark.parametrize("v_mean", [0, 3])
-def test_131072_keys(stage, dtype, v_mean):
-    """With values of one sign, the rounding of a single running sum does not cancel."""
+@pytest.mark.parametrize(("q_size", "v_mean"), [(1, 0), (0.5, 3), (0.01, 3)])
+def test_131072_keys(stage, dtype, q_size, v_mean):
+    """With even weights and values of one sign, the rounding of a long running sum does not cancel."""
     q, k, v = Shape(1, 1, 1, 4, 131072, 64, 64).random_inputs(F32)
-    assert_accurate(stage, (q / 2).astype(dtype), k.astype(dtype), (v + v_mean).astype(dtype))
+    assert_accurate(stage, (q * q_size).astype(dtype), k.astype(dtype), (v + v_mean).astype(dtype))
+
+
+@every_stage_and_dtype
+def test_a_maximum_that_keeps_growing_over_many_keys(stage, dtype):
+    q, k, v = Shape(3, 1, 1, 70, 10_000, 64, 64).random_inputs(dtype)
+    q[..., 0], k[..., 0] = 8, np.linspace(-6, 6, 10_000)
+    assert_accurate(stage, q, k, v, causal=True, q_offset=[4060, 4570, 9930])
 
 
 @every_stage

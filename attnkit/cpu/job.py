@@ -13,7 +13,7 @@ from attnkit.sizes import ceil_div, round_up
 
 _CACHE_LINE = 64
 _LEAST_FLOPS_PER_THREAD = 1_000_000  # about what waking a thread costs
-_PANEL_BYTES = 2**20  # for a task's queries and output. The more queries, the less packing the keys costs.
+_PANEL_BYTES = 2**20  # for a task's queries and recent output. The more queries, the less packing the keys costs.
 
 
 class Plan(NamedTuple):

@@ -5,21 +5,32 @@ from typing import Any
 
 from attnkit.cpu import jit
 from attnkit.cpu.pointers import address_of, advance, at_address, call
-from attnkit.cpu.vector import as_scalars, filled
+from attnkit.cpu.vector import as_scalars, exp, filled, multiply_add
 
+ROW_MAX, ROW_SUM, OUT = range(3)  # a run of totals: two vectors, then one per column of the output
 SPARE_ROWS = 3  # `simd.multiply` may run this far past the rows that it is asked for
 
 
 @jit.inline
 def panel_vectors(dim: int, v_dim: int) -> int:
-    return 2 + dim + v_dim + SPARE_ROWS
+    return dim + 2 * (OUT + v_dim) + SPARE_ROWS
 
 
 @jit.inline
 def panel_at(job: Any, panels: Any, number: int) -> Any:
-    """What a panel keeps between blocks of keys: row_max, row_sum, q and the output, all transposed."""
-    first = advance(panels, number * panel_vectors(job.dim, job.v_dim))
-    return first, advance(first, 1), advance(first, 2), advance(first, 2 + job.dim)
+    """What a panel keeps between blocks of keys: q, its totals over the earlier keys, and over the recent ones."""
+    q = advance(panels, number * panel_vectors(job.dim, job.v_dim))
+    return q, advance(q, job.dim), advance(q, job.dim + OUT + job.v_dim)
+
+
+@jit.inline
+def set_aside(panel: Any, v_dim: int) -> None:
+    """Moves the recent totals into the earlier ones. A sum of thousands of like terms would drift."""
+    _, earlier, recent = panel
+    correction = exp(earlier[ROW_MAX] - recent[ROW_MAX])
+    earlier[ROW_MAX] = recent[ROW_MAX]
+    for i in range(ROW_SUM, OUT + v_dim):
+        earlier[i], recent[i] = multiply_add(earlier[i], correction, recent[i]), filled(recent, 0)
 
 
 @jit.inline
@@ -32,10 +43,11 @@ def copy_rows(
 
 @jit.inline
 def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any) -> None:
-    row_max, _, q, _ = panel
-    row_max[0] = filled(q, job.lowest)  # finite, so that a row with no visible key never meets inf - inf
-    for i in range(1, panel_vectors(job.dim, job.v_dim)):  # all the rest starts at 0
-        row_max[i] = filled(q, 0)
+    q, earlier, recent = panel
+    for i in range(panel_vectors(job.dim, job.v_dim)):
+        q[i] = filled(q, 0)
+    # Finite, so that a row with no visible key never meets inf - inf.
+    earlier[ROW_MAX] = recent[ROW_MAX] = filled(q, job.lowest)
     copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, job.pitch)
     pitch = job.pitch
     for d in range(job.dim):
@@ -50,7 +62,8 @@ def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries
 def finish_panel(
     job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any
 ) -> None:
-    row_max, row_sum, _, out = panel
+    set_aside(panel, job.v_dim)
+    row_max, row_sum, out = advance(panel[1], ROW_MAX), advance(panel[1], ROW_SUM), advance(panel[1], OUT)
     for lane in range(queries):
         largest, total = as_scalars(row_max)[lane], as_scalars(row_sum)[lane]
         factor, row = scalar(0 if total == 0 else 1 / total), advance(buffer, lane * job.pitch)

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 
 from attnkit.cpu import jit, pointers
-from attnkit.cpu.panels import copy_rows, finish_panel, panel_at, start_panel
+from attnkit.cpu.panels import OUT, ROW_MAX, ROW_SUM, copy_rows, finish_panel, panel_at, set_aside, start_panel
 from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_add
 from attnkit.cpu.record import JOB_TYPE, TAKEN_AT
 from attnkit.cpu.vector import add_outer_product, as_vectors, exp, filled, lane_count, maximum, multiply_add
 
+_BLOCKS_PER_SUM = 32
 _LEAST_QUERIES = 64  # in a task
 
 
@@ -52,9 +53,9 @@ def multiply(result: Any, keep: Any, rows: int, a: Any, across: int, along: int,
 
 
 @jit.inline
-def online_softmax(scores: Any, keys: int, row_max: Any, row_sum: Any) -> Any:
+def online_softmax(scores: Any, keys: int, totals: Any) -> Any:
     """Turns scores into weights. Returns the factor by which the output so far must shrink."""
-    new_max = row_max[0]
+    new_max = totals[ROW_MAX]
     for key in range(keys):
         new_max = maximum(scores[key], new_max)
     # Two keys at a time, because each exp is one long chain of dependent instructions.
@@ -63,9 +64,9 @@ def online_softmax(scores: Any, keys: int, row_max: Any, row_sum: Any) -> Any:
         first, second = exp(scores[key] - new_max), exp(scores[key + 1] - new_max)
         scores[key], scores[key + 1] = first, second
         from_block = from_block + (first + second)
-    correction = exp(row_max[0] - new_max)
-    row_max[0] = new_max
-    row_sum[0] = multiply_add(row_sum[0], correction, from_block)
+    correction = exp(totals[ROW_MAX] - new_max)
+    totals[ROW_MAX] = new_max
+    totals[ROW_SUM] = multiply_add(totals[ROW_SUM], correction, from_block)
     return correction
 
 
@@ -84,6 +85,9 @@ def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries:
         start_panel(job, panel, batch, head, q_begin + i, min(lanes, queries - i), k)
 
     for j in range(0, job.kv_len, job.block_kv):
+        if j > 0 and j // job.block_kv % _BLOCKS_PER_SUM == 0:
+            for i in range(0, queries, lanes):
+                set_aside(panel_at(job, panels, i // lanes), job.v_dim)
         block_keys = call(job.keys_seen, (b, h, q_pos, queries, kv_pos + j, min(job.block_kv, job.kv_len - j)))
         if block_keys == 0:
             continue
@@ -94,14 +98,14 @@ def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries:
             keys = call(job.keys_seen, (b, h, q_pos + i, rows, kv_pos + j, block_keys))
             if keys == 0:
                 continue
-            row_max, row_sum, q, out = panel_at(job, panels, i // lanes)
+            q, _, totals = panel_at(job, panels, i // lanes)
             multiply(scores, None, keys, k, job.pitch, 1, q, job.dim)
             if job.score_scale != 1:
                 for key in range(keys):
                     scores[key] = scores[key] * filled(scores, job.score_scale)
             call(job.edit_scores, (address_of(scores), b, h, q_pos + i, rows, kv_pos + j, keys))
-            correction = online_softmax(scores, keys, row_max, row_sum)
-            multiply(out, correction, job.v_dim, v, 1, job.pitch, scores, keys)
+            correction = online_softmax(scores, keys, totals)
+            multiply(advance(totals, OUT), correction, job.v_dim, v, 1, job.pitch, scores, keys)
 
     for i in range(0, queries, lanes):
         panel = panel_at(job, panels, i // lanes)

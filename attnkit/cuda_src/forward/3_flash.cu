@@ -49,7 +49,7 @@ INLINE int my_key(int c) { return threadIdx.x + c * SIDE; }
 
 // dots += q k^T, over the slices in shared memory.
 INLINE void add_dots(Sum (&dots)[ROWS][KEYS], const Shared& shared) {
-  UNROLL for (int d = 0; d < QK_SLICE / 4; ++d)
+  _Pragma("unroll 2") for (int d = 0; d < QK_SLICE / 4; ++d)
     UNROLL for (int r = 0; r < ROWS; ++r)
       UNROLL for (int c = 0; c < KEYS; ++c) {
         const Four q = shared.q.fours[my_row(r)][d], k = shared.k.fours[my_key(c)][d];
@@ -60,7 +60,7 @@ INLINE void add_dots(Sum (&dots)[ROWS][KEYS], const Shared& shared) {
 // out = out * correction + weights v, over the slice of v in shared memory.
 INLINE void add_values(Four (&out)[ROWS], const Sum (&correction)[ROWS], const Shared& shared) {
   Four from_block[ROWS] = {};  // summed apart from `out`: one running sum drifts over very many keys
-  _Pragma("unroll 4") for (int four = 0; four < BLOCK_KV / 4; ++four)
+  _Pragma("unroll 2") for (int four = 0; four < BLOCK_KV / 4; ++four)
     UNROLL for (int r = 0; r < ROWS; ++r) {
       const Four weights = shared.weights.fours[my_row(r)][four];
       UNROLL for (int j = 0; j < 4; ++j) {
@@ -72,65 +72,89 @@ INLINE void add_values(Four (&out)[ROWS], const Sum (&correction)[ROWS], const S
     UNROLL for (int i = 0; i < 4; ++i) out[r].at[i] = out[r].at[i] * correction[r] + from_block[r].at[i];
 }
 
-extern "C" __global__ __launch_bounds__(SIDE* SIDE) void flash_forward(const Params p) {
-  Shared& shared = shared_memory<Shared>();
+// A thread's share of the running totals of its rows.
+struct Totals {
+  Sum row_max[ROWS], lane_sum[ROWS];
+  Four out[V_SLICES][ROWS];
+};
+
+// One step of the algorithm: takes the keys from `first_key` into the totals.
+INLINE void attend_block(Totals& totals, const Params& p, const WorkItem& item, int first_key, Shared& shared) {
+  Sum scores[ROWS][KEYS] = {};
+  for (int d = 0; d < p.dim; d += QK_SLICE) {
+    shared.q.load(p.q.of(item.batch, item.head), item.q_begin, item.q_end, d, p.dim, p.q_scale);
+    shared.k.load(p.k.of(item.batch, item.kv_head), first_key, item.kv_end, d, p.dim);
+    __syncthreads();
+    add_dots(scores, shared);
+    __syncthreads();
+  }
+
+  Sum correction[ROWS];
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    Sum new_max = totals.row_max[r];
+    UNROLL for (int c = 0; c < KEYS; ++c) {
+      const int key = first_key + my_key(c);
+      const Sum score = rounded_product(p.score_scale, scores[r][c]);
+      scores[r][c] = key < item.kv_end ? apply_variant(score, item.pair(item.q_begin + my_row(r), key))
+                                       : minus_infinity();
+      new_max = fmax(new_max, scores[r][c]);
+    }
+    new_max = max_across<SIDE>(new_max);
+    correction[r] = exp(totals.row_max[r] - new_max);
+    totals.row_max[r] = new_max;
+    Sum from_block = 0;
+    UNROLL for (int c = 0; c < KEYS; ++c)
+      from_block += shared.weights(my_row(r), my_key(c)) = exp(scores[r][c] - new_max);
+    totals.lane_sum[r] = totals.lane_sum[r] * correction[r] + from_block;
+  }
+
+  UNROLL for (int slice = 0; slice < V_SLICES; ++slice) {
+    shared.v.load(p.v.of(item.batch, item.kv_head), first_key, item.kv_end, slice * V_SLICE, p.v_dim);
+    __syncthreads();
+    add_values(totals.out[slice], correction, shared);
+    __syncthreads();
+  }
+}
+
+// A sum of thousands of blocks would drift by more than a full-width result may. So the keys go in runs, and
+// the result array holds the sum of the runs so far. A 16-bit result neither needs that nor could hold it.
+constexpr int KEYS_PER_RUN = sizeof(Output) == sizeof(Sum) ? 64 * BLOCK_KV : 1 << 30;
+
+// Two blocks on a multiprocessor hide each other's loads, if a thread's patches leave the registers for that.
+constexpr int RESIDENT_BLOCKS = sizeof(Totals) + sizeof(Sum[ROWS][KEYS]) <= 256 ? 2 : 1;
+
+extern "C" __global__ __launch_bounds__(SIDE* SIDE, RESIDENT_BLOCKS) void flash_forward(const Params p) {
   // Last tile first: under a causal mask it has the most keys.
   const u32 q_tiles = ceil_div(p.q_len, BLOCK_Q);
   const WorkItem item(p, blockIdx.x / q_tiles, (q_tiles - 1 - blockIdx.x % q_tiles) * BLOCK_Q, BLOCK_Q);
-  const auto q = p.q.of(item.batch, item.head);
-  const auto k = p.k.of(item.batch, item.kv_head), v = p.v.of(item.batch, item.kv_head);
+  const auto result = p.out.of(item.batch, item.head);
 
-  Sum row_max[ROWS], lane_sum[ROWS] = {};
-  Four out[V_SLICES][ROWS] = {};
+  Sum row_max[ROWS], row_sum[ROWS] = {};
   UNROLL for (int r = 0; r < ROWS; ++r) row_max[r] = LOWEST;
 
-  for (int first_key = item.kv_begin; first_key < item.kv_end; first_key += BLOCK_KV) {
-    Sum scores[ROWS][KEYS] = {};
-    for (int d = 0; d < p.dim; d += QK_SLICE) {
-      shared.q.load(q, item.q_begin, item.q_end, d, p.dim, p.q_scale);
-      shared.k.load(k, first_key, item.kv_end, d, p.dim);
-      __syncthreads();
-      add_dots(scores, shared);
-      __syncthreads();
-    }
+  for (int run_begin = item.kv_begin;; run_begin += KEYS_PER_RUN) {
+    const int run_end = min(run_begin + KEYS_PER_RUN, item.kv_end);
+    Totals run = {};
+    UNROLL for (int r = 0; r < ROWS; ++r) run.row_max[r] = row_max[r];
+    for (int key = run_begin; key < run_end; key += BLOCK_KV) attend_block(run, p, item, key, shared_memory<Shared>());
 
-    Sum correction[ROWS];
+    const bool first = run_begin == item.kv_begin, last = run_end == item.kv_end;
     UNROLL for (int r = 0; r < ROWS; ++r) {
-      Sum new_max = row_max[r];
-      UNROLL for (int c = 0; c < KEYS; ++c) {
-        const int key = first_key + my_key(c);
-        const Pair at = item.pair(item.q_begin + my_row(r), key);
-        scores[r][c] = key < item.kv_end ? apply_variant(rounded_product(p.score_scale, scores[r][c]), at)
-                                         : minus_infinity();
-        new_max = fmax(new_max, scores[r][c]);
-      }
-      new_max = max_across<SIDE>(new_max);
-      correction[r] = exp(row_max[r] - new_max);
-      row_max[r] = new_max;
-      Sum from_block = 0;
-      UNROLL for (int c = 0; c < KEYS; ++c)
-        from_block += shared.weights(my_row(r), my_key(c)) = exp(scores[r][c] - new_max);
-      lane_sum[r] = lane_sum[r] * correction[r] + from_block;
+      const Sum correction = exp(row_max[r] - run.row_max[r]);
+      row_max[r] = run.row_max[r];
+      row_sum[r] = row_sum[r] * correction + sum_across<SIDE>(run.lane_sum[r]);
+      const Sum factor = last ? normaliser(row_sum[r]) : 1;
+      const int query = item.q_begin + my_row(r);
+      if (query >= item.q_end) continue;
+      if (last && threadIdx.x == 0) p.store_row_statistics(item.batch, item.head, query, row_max[r], row_sum[r]);
+      UNROLL for (int slice = 0; slice < V_SLICES; ++slice)
+        UNROLL for (int i = 0; i < 4; ++i) {
+          const int column = slice * V_SLICE + 4 * threadIdx.x + i;
+          if (column >= p.v_dim) continue;
+          const Sum earlier = first ? 0 : result(query, column) * correction;
+          result(query, column) = Output((earlier + run.out[slice][r].at[i]) * factor);
+        }
     }
-
-    UNROLL for (int slice = 0; slice < V_SLICES; ++slice) {
-      shared.v.load(v, first_key, item.kv_end, slice * V_SLICE, p.v_dim);
-      __syncthreads();
-      add_values(out[slice], correction, shared);
-      __syncthreads();
-    }
-  }
-
-  const auto result = p.out.of(item.batch, item.head);
-  UNROLL for (int r = 0; r < ROWS; ++r) {
-    const int query = item.q_begin + my_row(r);
-    const Sum row_sum = sum_across<SIDE>(lane_sum[r]), factor = normaliser(row_sum);
-    if (query >= item.q_end) continue;
-    if (threadIdx.x == 0) p.store_row_statistics(item.batch, item.head, query, row_max[r], row_sum);
-    UNROLL for (int slice = 0; slice < V_SLICES; ++slice)
-      UNROLL for (int i = 0; i < 4; ++i) {
-        const int column = slice * V_SLICE + 4 * threadIdx.x + i;
-        if (column < p.v_dim) result(query, column) = Output(out[slice][r].at[i] * factor);
-      }
+    if (last) return;
   }
 }
