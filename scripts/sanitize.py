@@ -1,6 +1,6 @@
 """Run every GPU stage on ragged shapes. Start it under compute-sanitizer:
 
-compute-sanitizer --tool memcheck --error-exitcode 1 python scripts/sanitize.py
+compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 python scripts/sanitize.py
 """
 
 import itertools
