@@ -49,18 +49,11 @@ struct Shared {
 };
 NEEDS_SHARED_MEMORY(Shared)
 
-INLINE Job receive(Ring<Job, 2>& jobs) {
-  const Job job = jobs.wait();
-  __syncwarp();  // every lane has its copy
-  jobs.release();
-  return job;
-}
-
 // Draws work items and loads their tiles, in the order in which the consumers need them: k runs one block
 // ahead of v. An item whose queries see nothing still gets one block, wholly masked.
 INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, const Source& q, const Source& k,
                     const Source& v) {
-  // Thread 0 announces each job, and the loading warps then receive it as the consumers do.
+  // Thread 0 announces each job, and the loading warps then take it as the consumers do.
   Ring announcements(shared.jobs, shared.job_barriers), jobs(shared.jobs, shared.job_barriers);
   Ring k_ring(shared.k, shared.k_barriers);
   Ring v_ring(shared.v, shared.v_barriers);
@@ -74,7 +67,7 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
         filled.arrive();
       });
     __syncwarp();
-    return receive(jobs);
+    return jobs.take();
   };
   auto load = [](auto& ring, const Source& source, int batch, int head, int first_row) {
     ring.write([&](auto& tile, ptx::Barrier& filled) { Loader::load(tile, filled, source, batch, head, first_row); });
@@ -134,7 +127,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     weights.round_from(scores);
   };
 
-  WorkItem item = receive(jobs).item;
+  WorkItem item = jobs.take().item;
   start_product_transposed(scores, q.wait(), k.wait());
   finish_products<0>(scores);
   exponentiate_scores(item, item.kv_begin);
@@ -150,7 +143,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
       correction.apply(out);
     }
 
-    const Job next = receive(jobs);
+    const Job next = jobs.take();
     if (!next.exists) break;
 
     // The same step across the seam: the next item's first scores, and this item's last weights * v.
@@ -180,7 +173,7 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     for (auto& barriers : shared.q_barriers) barriers.init(Loader::SIGNALLING_THREADS, 4);
     shared.k_barriers.init(Loader::SIGNALLING_THREADS, CONSUMER_WARPS);
     shared.v_barriers.init(Loader::SIGNALLING_THREADS, CONSUMER_WARPS);
-    shared.job_barriers.init(1, Loader::WARPS + CONSUMER_WARPS);
+    shared.job_barriers.init(1, (Loader::WARPS + CONSUMER_WARPS) * WARP);
     ptx::publish_to_async_units();
   }
   __syncthreads();

@@ -7,10 +7,11 @@
 template <int Stages> struct RingBarriers {
   ptx::Barrier filled[Stages], freed[Stages];
 
-  INLINE void init(int writing_threads, int reading_warps) {
+  // `readers` counts warps in a ring of tiles, and threads in a ring that is read with `take`.
+  INLINE void init(int writing_threads, int readers) {
     for (int i = 0; i < Stages; ++i) {
       filled[i].init(writing_threads);
-      freed[i].init(reading_warps);
+      freed[i].init(readers);
     }
   }
 };
@@ -30,7 +31,7 @@ template <class Slot, int Stages> struct Ring {
     ++count;
   }
 
-  // Readers, a whole warp at a time.
+  // Readers of tiles. A warp's products read as one, so one lane releases the slot for all.
   INLINE const Slot& wait() {
     barriers.filled[index()].wait(lap());
     return current();
@@ -39,6 +40,14 @@ template <class Slot, int Stages> struct Ring {
   INLINE void release() {
     if (ptx::elected()) barriers.freed[index()].arrive();
     ++count;
+  }
+
+  // Readers that load a slot into their own registers. Each thread then signals for itself.
+  INLINE Slot take() {
+    const Slot copy = wait();
+    barriers.freed[index()].arrive();
+    ++count;
+    return copy;
   }
 
  private:
