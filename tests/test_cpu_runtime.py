@@ -1,9 +1,9 @@
 """The vector kernel's parts, its threads and its disk cache."""
 
+import functools
 import os
 import platform
 import shutil
-import tracemalloc
 
 import numba
 import numpy as np
@@ -11,7 +11,8 @@ import pytest
 from helpers import BF16, F16, F32, F64, PACKAGE, assert_same_bits, run_python
 
 import attnkit
-from attnkit.cpu import rows, simd, vector
+from attnkit.bench.meters import extra_bytes
+from attnkit.cpu import rows, scratch, simd, vector
 from attnkit.cpu.pointers import at_address
 from attnkit.verify.cases import Shape
 
@@ -140,11 +141,25 @@ def test_one_build_serves_every_shape_and_the_16_bit_dtypes():
 def test_the_vector_kernel_copies_no_input(dtype):
     q, k, v = Shape(1, 2, 2, 3, 40_000, 64, 64).random_inputs(dtype, "blhd")
     attnkit.attention(q, k, v, layout="blhd")
-    tracemalloc.start()
-    attnkit.attention(q, k, v, layout="blhd")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < k[:, :, 0].nbytes / 4
+    scratch.release()
+    assert extra_bytes(lambda: attnkit.attention(q, k, v, layout="blhd"), "cpu") < k[:, :, 0].nbytes / 4
+
+
+def test_a_second_call_reuses_the_scratch():
+    call = functools.partial(attnkit.attention, *Shape(1, 2, 2, 500, 200, 64, 64).random_inputs(F32))
+    call()
+    scratch.release()
+    first, second = extra_bytes(call, "cpu"), extra_bytes(call, "cpu")
+    assert second < first / 10
+
+
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("stale", [np.nan, np.inf, -1e30])
+def test_what_a_call_leaves_in_the_scratch_never_reaches_the_next(dtype, stale):
+    inputs = Shape(2, 2, 1, 77, 301, 33, 7).random_inputs(dtype)
+    wanted = attnkit.attention(*inputs, causal=True)
+    scratch.give_back(np.full(2**22, stale, dtype).view(np.uint8))
+    assert_same_bits(attnkit.attention(*inputs, causal=True), wanted)
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from attnkit import cuda_runtime
 from attnkit.arrays import Array
+from attnkit.cpu import scratch
 
 Call = Callable[[], Array]
 
@@ -59,3 +60,5 @@ def extra_bytes(call: Call, device: str) -> int:
 def release_memory(device: str) -> None:
     if device == "gpu":
         cuda_runtime.cupy().get_default_memory_pool().free_all_blocks()
+    else:
+        scratch.release()

@@ -1,11 +1,11 @@
-"""The host half of the vector kernel: choose tiles and threads, lay out scratch memory, fill in the job."""
+"""The host half of the vector kernel: choose tiles and threads, lay out scratch memory, run the job."""
 
 import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from attnkit.cpu import hooks, record, rows, simd
+from attnkit.cpu import hooks, parallel, record, rows, scratch, simd
 from attnkit.cpu.panels import SPARE_ROWS, panel_vectors
 from attnkit.cpu.vector import HOST
 from attnkit.problem import Operands, Problem
@@ -37,21 +37,17 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
     )
 
 
-class Job:
-    """A `record.JOB` record. It holds on to the memory that the record points into."""
-
-    def __init__(self, problem: Problem, operands: Operands, plan: Plan) -> None:
-        fixed, scratch_bytes = _fixed_fields(problem, plan)
-        self._scratch = np.empty(scratch_bytes + HOST.vector_bytes, np.uint8)
-        self._positions = problem.first_positions(operands)
-        call = (
-            *[(_address(array), *array.strides) for array in operands[:4]],
-            *map(_address, (operands.lse, operands.row_max, operands.row_sum, self._positions)),
-            round_up(_address(self._scratch), HOST.vector_bytes),
-        )
-        self._record = np.array(call + fixed, record.JOB)
-        self.address = _address(self._record)
-        self.worker = simd.worker(problem.sum_dtype)
+def run(problem: Problem, operands: Operands, plan: Plan) -> None:
+    fixed, scratch_bytes = _fixed_fields(problem, plan)
+    buffer, positions = scratch.take(scratch_bytes + HOST.vector_bytes), problem.first_positions(operands)
+    addresses = (
+        *[(_address(array), *array.strides) for array in operands[:4]],
+        *map(_address, (operands.lse, operands.row_max, operands.row_sum, positions)),
+        round_up(_address(buffer), HOST.vector_bytes),
+    )
+    job = np.array(addresses + fixed, record.JOB)
+    parallel.run(simd.worker(problem.sum_dtype), _address(job), plan.threads)
+    scratch.give_back(buffer)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -68,11 +68,9 @@ class CpuSimd(Stage):
         return 1
 
     def forward(self, problem: Problem, operands: Operands) -> None:
-        from attnkit.cpu import job, parallel
+        from attnkit.cpu import job
 
-        plan = job.plan(problem, self.block_q, self.block_kv, self.most_threads())
-        work = job.Job(problem, operands, plan)
-        parallel.run(work.worker, work.address, plan.threads)
+        job.run(problem, operands, job.plan(problem, self.block_q, self.block_kv, self.most_threads()))
 
 
 @dataclass(frozen=True)
