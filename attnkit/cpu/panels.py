@@ -5,7 +5,7 @@ from typing import Any
 
 from attnkit.cpu import jit
 from attnkit.cpu.pointers import address_of, advance, at_address, call
-from attnkit.cpu.vector import as_scalars, exp, filled, multiply_add
+from attnkit.cpu.vector import as_scalars, exp, filled, maximum
 
 ROW_MAX, ROW_SUM, OUT = range(3)  # a run of totals: two vectors, then one per column of the output
 SPARE_ROWS = 3  # `simd.multiply` may run this far past the rows that it is asked for
@@ -24,13 +24,16 @@ def panel_at(job: Any, panels: Any, number: int) -> Any:
 
 
 @jit.inline
-def set_aside(panel: Any, v_dim: int) -> None:
+def set_aside(job: Any, panel: Any) -> None:
     """Moves the recent totals into the earlier ones. A sum of thousands of like terms would drift."""
     _, earlier, recent = panel
     correction = exp(earlier[ROW_MAX] - recent[ROW_MAX])
     earlier[ROW_MAX] = recent[ROW_MAX]
-    for i in range(ROW_SUM, OUT + v_dim):
-        earlier[i], recent[i] = multiply_add(earlier[i], correction, recent[i]), filled(recent, 0)
+    for i in range(ROW_SUM, OUT + job.v_dim):
+        before = earlier[i] * correction
+        earlier[i] = before + recent[i]
+        # What that sum rounded off stays for the next (Kahan). An infinite sum leaves NaN, which `maximum` drops.
+        recent[i] = maximum(recent[i] - (earlier[i] - before), filled(recent, job.lowest))
 
 
 @jit.inline
@@ -62,7 +65,7 @@ def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries
 def finish_panel(
     job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any, scalar: Any
 ) -> None:
-    set_aside(panel, job.v_dim)
+    set_aside(job, panel)
     row_max, row_sum, out = advance(panel[1], ROW_MAX), advance(panel[1], ROW_SUM), advance(panel[1], OUT)
     for lane in range(queries):
         largest, total = as_scalars(row_max)[lane], as_scalars(row_sum)[lane]

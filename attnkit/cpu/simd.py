@@ -87,7 +87,7 @@ def attend(job: Any, scratch: int, batch: int, head: int, q_begin: int, queries:
     for j in range(0, job.kv_len, job.block_kv):
         if j > 0 and j // job.block_kv % _BLOCKS_PER_SUM == 0:
             for i in range(0, queries, lanes):
-                set_aside(panel_at(job, panels, i // lanes), job.v_dim)
+                set_aside(job, panel_at(job, panels, i // lanes))
         block_keys = call(job.keys_seen, (b, h, q_pos, queries, kv_pos + j, min(job.block_kv, job.kv_len - j)))
         if block_keys == 0:
             continue
