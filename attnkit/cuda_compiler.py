@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import hashlib
+import io
 import os
 import re
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnkit import cuda_runtime
+from attnkit.files import write_whole
 
 SOURCE_ROOT = Path(__file__).parent / "cuda_src"
 _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
@@ -68,12 +69,11 @@ def _sources() -> dict[str, str]:
 
 def _store(binary: Binary, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        with zipfile.ZipFile(draft, "w") as entry:
-            for name, content in binary._asdict().items():
-                entry.writestr(name, content)
-        draft.replace(path)
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as entry:
+        for name, content in binary._asdict().items():
+            entry.writestr(name, content)
+    write_whole(path, archive.getvalue())
 
 
 def _compile(program: Program, sources: Mapping[str, str]) -> Binary:

@@ -10,6 +10,7 @@ from attnkit import cuda_runtime
 from attnkit.bench import flags, results, rivals, tables
 from attnkit.bench.race import race
 from attnkit.bench.results import Result
+from attnkit.files import write_whole
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -36,11 +37,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     everything = [result for race_results in races for result in race_results]
     if given.json:
         versions = results.versions(plan.devices) | rivals.versions()
-        results.write_whole(given.json, results.to_json(everything, hardware, versions))
+        write_whole(given.json, results.to_json(everything, hardware, versions))
     if given.output:
         from attnkit.bench import plot  # matplotlib is slow to import
 
-        results.write_whole(given.output, plot.render(races, device_names, given.output.suffix))
+        write_whole(given.output, plot.render(races, device_names, given.output.suffix))
     return _verify(everything, console) if given.verify else 0
 
 

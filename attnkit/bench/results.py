@@ -8,7 +8,6 @@ import os
 import platform
 import re
 import statistics
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -98,11 +97,3 @@ def to_json(results: list[Result], found: dict[str, Any], libraries: dict[str, s
         "results": [result.as_json() for result in results],
     }
     return json.dumps(document, indent=1, allow_nan=False).encode()
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """An interrupted write leaves the old file as it was."""
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        draft = Path(folder, path.name)
-        draft.write_bytes(content)
-        draft.replace(path)
