@@ -31,16 +31,16 @@ def default_threads() -> int:
 def run(worker: Any, job_address: int, threads: int) -> None:
     if threads == 1:
         worker.ctypes(job_address, 0)
-    elif _prange_is_safe() and threads <= numba.get_num_threads():
+    elif _prange_can_run(threads):
         _compiled_under_prange(worker.address, job_address, threads)
     else:
         with ThreadPoolExecutor(threads) as pool:  # ctypes releases the GIL
             list(pool.map(worker.ctypes, [job_address] * threads, range(threads)))
 
 
-def _prange_is_safe() -> bool:
+def _prange_can_run(threads: int) -> bool:
     """GNU OpenMP ends a forked child, and Numba's fallback, `workqueue`, aborts if two threads enter it."""
     if os.getpid() != IMPORTED_IN_PROCESS or multiprocessing.parent_process():
         return False
-    numba.get_num_threads()  # makes Numba choose its layer
-    return numba.threading_layer() != "workqueue"
+    # In this order: asking for the thread count makes Numba choose its layer.
+    return threads <= numba.get_num_threads() and numba.threading_layer() != "workqueue"
