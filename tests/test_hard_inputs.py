@@ -21,7 +21,7 @@ from helpers import (
 )
 
 import attnkit
-from attnkit import arrays, registry
+from attnkit import arrays
 from attnkit.arguments import check_call
 from attnkit.problem import sum_dtype
 from attnkit.verify import accuracy
@@ -228,26 +228,23 @@ def test_131072_keys(stage, dtype, q_size, v_mean):
     assert_accurate(stage, (q * q_size).astype(dtype), k.astype(dtype), (v + v_mean).astype(dtype))
 
 
-CPU_STAGES = [name for name in registry.LADDER if name.startswith("cpu")]
-
-
-@pytest.mark.parametrize("stage", CPU_STAGES)
+@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params("cpu", [F32]))
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("key", [0, 7000, 19_999])
-def test_a_value_that_is_not_finite_survives_a_long_sum(stage, value, key):
-    q, k, v = Shape(1, 1, 1, 3, 20_000, 8, 2).random_inputs(F32)
+def test_a_value_that_is_not_finite_survives_a_long_sum(stage, dtype, value, key):
+    q, k, v = Shape(1, 1, 1, 3, 20_000, 8, 2).random_inputs(dtype)
     v[..., key, 0] = value
     out = attnkit.attention(q, k, v, stage=stage)
     np.testing.assert_array_equal(out[..., 0], value)
     assert np.isfinite(out[..., 1]).all()
 
 
-@pytest.mark.parametrize("stage", CPU_STAGES)
+@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params("cpu", [F32]))
 @pytest.mark.parametrize("keys", [100, 144, 4608, 2**21])
-def test_the_drift_of_identical_terms_does_not_grow_with_the_length(stage, keys):
+def test_the_drift_of_identical_terms_does_not_grow_with_the_length(stage, dtype, keys):
     """These miss the accuracy rule, as docs/attention.md says: a block's additions all round the same way."""
-    values = np.linspace(0.1, 1.9, 16, dtype=F32)
-    q, k, v = np.zeros((3, 1), F32), np.ones((keys, 1), F32), np.broadcast_to(values, (keys, 16))
+    values = np.linspace(0.1, 1.9, 16, dtype=dtype)
+    q, k, v = np.zeros((3, 1), dtype), np.ones((keys, 1), dtype), np.broadcast_to(values, (keys, 16))
     errors = np.abs(attnkit.attention(q, k, v, stage=stage) - values)
     assert (errors <= 32 * np.finfo(F32).eps * values).all()
 
