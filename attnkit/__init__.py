@@ -2,6 +2,7 @@
 
 from attnkit import gallery, reference
 from attnkit.api import attention, explain
+from attnkit.cache.kv_cache import KVCache
 from attnkit.errors import UnsupportedError
 from attnkit.gradients import attention_backward, attention_vjp
 from attnkit.merging import merge, merge_vjp
@@ -10,6 +11,7 @@ from attnkit.variants.table import table
 
 __version__ = "0.1.0"
 __all__ = [
+    "KVCache",
     "UnsupportedError",
     "attention",
     "attention_backward",

@@ -40,6 +40,7 @@ def attention(
     mask_mod: Callable[..., Any] | None = None,
     cu_seqlens_q: Array | None = None,
     cu_seqlens_k: Array | None = None,
+    page_table: Array | None = None,
     deterministic: bool = False,
     stage: str | Stage | None = None,
     return_lse: bool = False,
@@ -68,7 +69,9 @@ def attention(
         score_mod: `f(score, b, h, q_pos, kv_pos)`, written with NumPy, gives each score anew.
         mask_mod: `f(b, h, q_pos, kv_pos)`, likewise, is True to keep a key.
         cu_seqlens_q, cu_seqlens_k: (sequences + 1,). They cut arrays of (heads, total, dim) into sequences.
-        deterministic: make gradients repeat bit for bit, as the result always does.
+        page_table: (sequences, max_pages). It lists each sequence's pages in `k` and `v`, which are then
+            (pages, kv_heads, page_size, dim). It needs `kv_lengths`.
+        deterministic: give a sequence the same bits in any batch, and make gradients repeat bit for bit.
         stage: a name or an `attnkit.stage(...)`; by default the fastest that fits.
         return_lse: also return each row's `log(sum(exp(scores)))`, shaped (batch, heads, q_len).
         out: an array to write the result into. It may not overlap an input.
@@ -99,9 +102,14 @@ def attention(
         kv_lengths=kv_lengths,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
+        page_table=page_table,
         deterministic=deterministic,
         **options,
     )
+    return run(call, stage, return_lse, out)
+
+
+def run(call: Call, stage: str | Stage | None, return_lse: Any, out: Array | None) -> Any:
     (problem, operands), library = traced(call), arrays.library(call.problem.device)
     return_lse = check_flag("return_lse", return_lse)
     result = None if out is None else check_out(out, call)
@@ -110,7 +118,7 @@ def attention(
         if result is None:
             result = library.empty(call.out_shape, problem.dtype)
         lse = library.empty(call.rows_shape, problem.sum_dtype) if return_lse else None
-        forward(chosen, problem, operands._replace(out=four_axes(result, layout), lse=lse))
+        forward(chosen, problem, operands._replace(out=four_axes(result, call.layout), lse=lse))
     return result if lse is None else (result, lse.reshape(call.lse_shape))
 
 

@@ -1,12 +1,11 @@
 """Check a caller's arguments, once, and turn them into a `Problem` and its `Operands`."""
 
-import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit import arrays, sequences
+from attnkit import arrays, paging, sequences
 from attnkit.arrays import DTYPES, Array
 from attnkit.checks import check_flag, check_layout, check_number, place
 from attnkit.options import PLAIN, Options, check_options
@@ -24,7 +23,6 @@ class Call(NamedTuple):
     layout: str
     out_shape: Shape  # as the caller will see it
     options: Options
-    deterministic: bool
 
     @property
     def shapes(self) -> list[Shape]:
@@ -45,6 +43,8 @@ def check_call(
     q: Any,
     k: Any,
     v: Any,
+    scales: tuple[Array, Array] | None = None,  # of a KVCache's 8-bit `k` and `v`
+    /,
     *,
     layout: str = "bhld",
     scale: Any = None,
@@ -55,39 +55,50 @@ def check_call(
     kv_lengths: Any = None,
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
+    page_table: Any = None,
     deterministic: Any = False,
     **options: Any,
 ) -> Call:
     check_layout(layout)
     q, k, v = arrays.as_array("q", q), arrays.as_array("k", k), arrays.as_array("v", v)
+    table = None if page_table is None else paging.check_table(page_table, arrays.gpu_of(q))
     problem = _describe(
         (q.shape, q.dtype, arrays.gpu_of(q)),
-        (k.shape, k.dtype, arrays.gpu_of(k)),
-        (v.shape, v.dtype, arrays.gpu_of(v)),
+        (k.shape, q.dtype if scales else k.dtype, arrays.gpu_of(k)),
+        (v.shape, q.dtype if scales else v.dtype, arrays.gpu_of(v)),
         layout,
         None if scale is None else check_number("scale", scale),
         check_flag("causal", causal),
+        check_flag("deterministic", deterministic),
+        None if table is None else table.shape[1],
     )
     operands = Operands(four_axes(q, layout), four_axes(k, layout), four_axes(v, layout))
     ragged = not (q_lengths is kv_lengths is cu_seqlens_q is cu_seqlens_k is None)
+    if table is not None:
+        paging.check_companions(kv_lengths, cu_seqlens_k)
     if ragged:
         operands = _with_lengths(problem, operands, q, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k)
     if ragged or q_offset is not None or type(kv_offset) is not int or kv_offset:
         problem, operands = _with_positions(problem, operands, ragged, q_offset, kv_offset)
+    if table is not None:
+        paging.check_entries(table, problem, operands.kv_lengths)
+        operands = operands._replace(page_table=table)
+    if scales:
+        problem, operands = problem.but(quantized=True), operands._replace(k_scales=scales[0], v_scales=scales[1])
     checked = check_options(problem, options) if options else PLAIN
     if problem.may_be_right_padded and (
         problem.causal or checked.window != PLAIN.window or checked.alibi_slopes is not None
     ):
         sequences.refuse_right_padding()
     out_shape = *q.shape[:-1], problem.v_dim
-    return Call(problem, operands, layout, out_shape, checked, check_flag("deterministic", deterministic))
+    return Call(problem, operands, layout, out_shape, checked)
 
 
 def _with_lengths(
     problem: Problem, operands: Operands, q: Array, q_lengths: Any, kv_lengths: Any, q_cuts: Any, kv_cuts: Any
 ) -> Operands:
     if q_cuts is not None or kv_cuts is not None:
-        q_cuts, kv_cuts = sequences.check_cuts(q_cuts, kv_cuts, q, problem.q_len, problem.kv_len)
+        q_cuts, kv_cuts = sequences.check_packing(q_cuts, kv_cuts, q, problem)
     count, gpu_id = problem.batch if q_cuts is None else q_cuts.size - 1, problem.gpu_id
     return operands._replace(
         q_lengths=sequences.check_lengths("q_lengths", q_lengths, count, gpu_id, problem.q_len, q_cuts),
@@ -107,9 +118,8 @@ def _with_positions(
         q_offset, q_offsets = kv_offset + (0 if ragged else problem.kv_len - problem.q_len), kv_offsets
     else:
         q_offset, q_offsets = sequences.check_offset("q_offset", q_offset, count, problem.gpu_id)
-    only_keys_are_cut = operands.kv_lengths is not None and operands.q_lengths is None
-    problem = _replace(
-        problem,
+    only_keys_are_cut = operands.kv_lengths is not None and operands.q_lengths is None and not problem.page_size
+    problem = problem.but(
         sequences=count,
         q_offset=q_offset,
         kv_offset=kv_offset,
@@ -117,11 +127,9 @@ def _with_positions(
         ragged=ragged,
         aligns_ends=ragged and by_default,
         may_be_right_padded=by_default and only_keys_are_cut and problem.q_len == problem.kv_len > 1,
+        few_queries=sequences.few_queries(problem.q_len, operands.q_lengths, operands.q_cuts),
     )
     return problem, operands._replace(q_offsets=q_offsets, kv_offsets=kv_offsets)
-
-
-_replace = functools.lru_cache(maxsize=1024)(dataclasses.replace)
 
 
 def check_like_out(name: str, value: Any, call: Call) -> Array:
@@ -170,6 +178,8 @@ def _describe(
     layout: str,
     scale: float | None,
     causal: bool,
+    deterministic: bool,
+    max_pages: int | None,
 ) -> Problem:
     q_shape, dtype, gpu_id = q
     if dtype not in DTYPES.values():
@@ -178,15 +188,21 @@ def _describe(
         raise ValueError(f"q must have 2, 3 or 4 axes, as in (batch, heads, len, dim); got shape {q_shape}")
     for name, (shape, its_dtype, its_gpu) in (("k", k), ("v", v)):
         _check_like_q(name, its_dtype, its_gpu, dtype, gpu_id)
-        if len(shape) != len(q_shape):
+        if max_pages is not None and len(shape) != 4:
+            raise ValueError(f"with page_table, {name} must be (pages, kv_heads, page_size, dim); got shape {shape}")
+        if max_pages is None and len(shape) != len(q_shape):
             raise ValueError(f"{name} must have {len(q_shape)} axes, like q; got shape {shape}")
     shapes = [_four_sizes(shape, layout) for shape, _, _ in (q, k, v)]
-    if fault := _shape_fault(*shapes):
+    if fault := _shape_fault(max_pages, *shapes):
         raise ValueError(f"{fault}; got q {q[0]}, k {k[0]}, v {v[0]} with layout={layout!r}")
     if scale is not None and not abs(scale) <= float(np.finfo(sum_dtype(dtype)).max):
         raise ValueError(f"scale must be finite in {sum_dtype(dtype)}, got {scale}")
 
-    (batch, heads, q_len, dim), _, (_, kv_heads, kv_len, v_dim) = shapes
+    (batch, heads, q_len, dim), _, (pages, kv_heads, kv_len, v_dim) = shapes
+    if max_pages is None:
+        pages = page_size = 0
+    else:
+        page_size, kv_len = kv_len, kv_len * max_pages if pages else 0
     return Problem(
         gpu_id=gpu_id,
         dtype=dtype,
@@ -203,6 +219,10 @@ def _describe(
         causal=causal,
         q_offset=kv_len - q_len,
         kv_offset=0,
+        few_queries=sequences.few_queries(q_len),
+        deterministic=deterministic,
+        pages=pages,
+        page_size=page_size,
     )
 
 
@@ -218,9 +238,14 @@ def _four_sizes(shape: Shape, layout: str) -> Shape:
     return (batch, inner, outer, dim) if layout == "blhd" and len(shape) > 2 else (batch, outer, inner, dim)
 
 
-def _shape_fault(q: Shape, k: Shape, v: Shape) -> str | None:
-    if not q[0] == k[0] == v[0]:
-        return "q, k and v must have the same batch size"
+def _shape_fault(max_pages: int | None, q: Shape, k: Shape, v: Shape) -> str | None:
+    if max_pages is None:
+        if not q[0] == k[0] == v[0]:
+            return "q, k and v must have the same batch size"
+    elif k[0] != v[0] or k[0] > MAX_LENGTH:
+        return f"k and v must have the same number of pages, at most {MAX_LENGTH}"
+    elif not k[2] or k[2] * max_pages > MAX_LENGTH:
+        return f"a page must have a row, and the {max_pages} pages of a row of page_table at most {MAX_LENGTH} in all"
     if k[1:3] != v[1:3]:
         return "k and v must have the same heads and length"
     if q[1] % k[1] if k[1] else q[1]:

@@ -72,6 +72,10 @@ def using(gpu_id: int | None) -> AbstractContextManager[object]:
     return nullcontext() if gpu_id is None or gpu_id == current_gpu_id() else cupy().cuda.Device(gpu_id)
 
 
+def is_capturing() -> bool:
+    return cupy().cuda.get_current_stream().is_capturing()
+
+
 def current_gpu() -> Gpu:
     return _describe(current_gpu_id())
 

@@ -109,7 +109,7 @@ def _backward(
     d_lse = None if d_lse is None else _three_axes(check_like_lse("d_lse", d_lse, call))
     targets, library = check_wrt(wrt, options, problem.gpu_id), arrays.library(problem.device)
     with cuda_runtime.using(problem.gpu_id), np.errstate(all="ignore"):
-        learning = Learning(targets, problem, operands, call.options, call.deterministic)
+        learning = Learning(targets, problem, operands, call.options, problem.deterministic)
         found = {name: library.empty(shape, problem.dtype) for name, shape in zip("qkv", call.shapes, strict=True)}
         d_q, d_k, d_v = (four_axes(gradient, call.layout) for gradient in found.values())
         if problem.is_empty:

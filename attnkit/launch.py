@@ -61,7 +61,7 @@ def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
 
 
 def kept_for_graphs(array: Array) -> Array:
-    if cuda_runtime.cupy().cuda.get_current_stream().is_capturing():
+    if cuda_runtime.is_capturing():
         _held_by_graphs.append(array)
     return array
 

@@ -50,7 +50,7 @@ def check_options(problem: Problem, given: dict[str, Any]) -> Options:
     return PLAIN if options.are_plain else options
 
 
-def _window(name: str, value: Any, problem: Problem) -> tuple[int | None, ...]:
+def check_window(value: Any) -> tuple[int | None, ...]:
     wanted = "window must be (left, right), each an integer from 0 up, or None for an open side"
     if not isinstance(value, (tuple, list)) or len(value) != 2:
         raise TypeError(f"{wanted}; got {value!r}. For a query and the n keys before it, pass window=(n, 0)")
@@ -143,7 +143,7 @@ def _function(name: str, value: Any, problem: Problem) -> Any:
 
 
 _CHECKS: dict[str, Callable[[str, Any, Problem], Any]] = {
-    "window": _window,
+    "window": lambda name, value, problem: check_window(value),
     "mask": _mask,
     "bias": _bias,
     "softcap": _softcap,

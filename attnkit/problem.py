@@ -16,6 +16,7 @@ MAX_DIM = 512
 # Together these two keep every position, and a tile's overhang, within 32 bits.
 MAX_LENGTH = 2**29
 MAX_OFFSET = 2**30
+MAX_DECODED_QUERIES = 16  # a sequence with no more goes to a decoding kernel. common/work.cuh has the same limit.
 # The rounding of an `lse` past this size would show in the weights, so the backward pass uses `row_max` and `row_sum`.
 HUGE_LSE = 512
 # How a kernel adds to `Totals`: as floats in one run, or exactly in two.
@@ -24,7 +25,10 @@ LIMB_BITS = 26  # of each term, which leaves an int64 room for 2^36 of them
 
 
 class Operands(NamedTuple):
-    """The arrays of a call. The first four are views shaped (batch, heads, length, dim), with any strides."""
+    """The arrays of a call. The first four are views shaped (batch, heads, length, dim), with any strides.
+
+    In a paged problem, `k` and `v` are (pages, kv_heads, page_size, dim).
+    """
 
     q: Array
     k: Array
@@ -42,6 +46,10 @@ class Operands(NamedTuple):
     kv_lengths: Array | None = None
     q_cuts: Array | None = None  # where each packed sequence starts, and the last one ends
     kv_cuts: Array | None = None
+    page_table: Array | None = None
+    # If `k` and `v` are int8, the float32 that each of their rows is multiplied by: contiguous, and shaped like those.
+    k_scales: Array | None = None
+    v_scales: Array | None = None
     # What the problem's variant reads. The first three are as in `Options`.
     sinks: Array | None = None
     mask: Array | None = None
@@ -100,7 +108,7 @@ class Problem:
     heads: int
     kv_heads: int
     q_len: int
-    kv_len: int
+    kv_len: int  # with pages, what a row of the table can reach
     dim: int
     v_dim: int
     scale: float
@@ -114,6 +122,12 @@ class Problem:
     ragged: bool = False  # packed, or with lengths
     aligns_ends: bool = False  # each sequence's kv_length - q_length is still to be added to `q_offset`
     may_be_right_padded: bool = False  # so that the default positions of the queries may not be what was meant
+    few_queries: int | None = None  # if the host knows that every sequence is short enough to decode: the longest
+    leaves_decoded: bool = False  # those that are short enough have been done already
+    deterministic: bool = False
+    pages: int = 0
+    page_size: int = 0  # 0 unless the keys and values lie in pages
+    quantized: bool = False  # they are int8, and stand for their products with the scales, rounded to `dtype`
     variant: "Variant | None" = None
     derivative: "Derivative | None" = None  # of the variant's score, in a backward pass
 
@@ -134,6 +148,15 @@ class Problem:
         return sum_dtype(self.dtype)
 
     @property
+    def stored_dtype(self) -> np.dtype:
+        return np.dtype(np.int8) if self.quantized else self.dtype
+
+    @property
+    def item_sizes(self) -> list[int]:
+        """Of q, k, v and out."""
+        return [dtype.itemsize for dtype in (self.dtype, self.stored_dtype, self.stored_dtype, self.out_dtype)]
+
+    @property
     def group(self) -> int:
         """Query heads per key head."""
         return self.heads // max(self.kv_heads, 1)
@@ -147,9 +170,12 @@ class Problem:
         """`scale` as (factor on q, factor on q.k): shrink early and grow late, so that nothing overflows."""
         return (self.scale, 1.0) if abs(self.scale) <= 1 else (1.0, self.scale)
 
+    def but(self, **changes: Any) -> "Problem":
+        return _replace(self, **changes)
+
     def for_statistics(self) -> "Problem":
         """The same scores with next to no values, to find `row_max` and `row_sum` again."""
-        return _for_statistics(self)
+        return self.but(v_dim=min(self.dim, 8), derivative=None)
 
     def locate(self, operands: Operands) -> Sequences:
         """Reads back what lies on a GPU, and clamps it as the kernels do."""
@@ -208,9 +234,7 @@ class Problem:
         return inputs * self.dtype.itemsize + self.rows * self.v_dim * self.out_dtype.itemsize
 
 
-@functools.lru_cache(maxsize=1024)
-def _for_statistics(problem: Problem) -> Problem:
-    return replace(problem, v_dim=min(problem.dim, 8), derivative=None)
+_replace = functools.lru_cache(maxsize=4096)(replace)
 
 
 def _on_host(integers: Array, least: int, most: int) -> np.ndarray:

@@ -86,13 +86,20 @@ class Piece:
         problem, (q, k, v, *_) = pairs.call.problem, pairs.call.operands
         kv_head = self.rows[1].start // problem.group
         self.keys = keys = self.rows[0], slice(kv_head, kv_head + 1), pairs.keys
-        self.q, self.k, self.v = (to_numpy(x).astype(np.float64) for x in (q[self.rows], k[keys], v[keys]))
+        k, v = (self._from_pages(x[:, keys[1]]) if problem.page_size else x[keys] for x in (k, v))
+        self.q, self.k, self.v = (to_numpy(x).astype(np.float64) for x in (q[self.rows], k, v))
         self.visible, self.bias = pairs.visible(), None
         self.alibi_slopes, self.sinks = map(self._per_head, (self.options.alibi_slopes, self.options.sinks))
         if self.options.bias is not None:
             with np.errstate(over="ignore"):
                 self.bias = pairs.share_of(self.options.bias).astype(problem.sum_dtype).astype(np.float64)
             self.visible = self.visible & (self.bias != -np.inf)
+
+    def _from_pages(self, pages: Array) -> np.ndarray:
+        call, sequence = self.pairs.call, self.pairs.at[0].item()
+        entries, rows = np.divmod(np.arange(self.pairs.keys.stop), call.problem.page_size)
+        numbers = to_numpy(call.operands.page_table)[sequence, entries].astype(np.int64)
+        return to_numpy(pages)[numbers.clip(0, call.problem.pages - 1), 0, rows][None, None]
 
     def _per_head(self, values: Array | None) -> np.ndarray | None:
         return None if values is None else to_numpy(values)[self.rows[1], None, None].astype(np.float64)

@@ -74,6 +74,8 @@ def refusal(rung: Stage, problem: Problem, backward: bool = False) -> str | None
         return f"the arrays are on the {problem.device.upper()} ({move} moves them)"
     if not (problem.is_plain or rung.takes_variants):
         return "of the options, it takes only layout, scale, causal and the offsets"
+    if backward and problem.page_size:
+        return "there is no backward pass with page_table"
     return rung.why_unsupported(problem) or (rung.why_no_backward(problem) if backward else None)
 
 

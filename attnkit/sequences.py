@@ -10,7 +10,7 @@ import numpy as np
 from attnkit import arrays
 from attnkit.arrays import Array
 from attnkit.checks import check_array_option, is_integer
-from attnkit.problem import MAX_OFFSET
+from attnkit.problem import MAX_DECODED_QUERIES, MAX_OFFSET, Problem
 
 
 def check_offset(name: str, value: Any, count: int, gpu_id: int | None) -> tuple[int, Array | None]:
@@ -37,25 +37,36 @@ def check_lengths(name: str, value: Any, count: int, gpu_id: int | None, rows: i
     return values
 
 
-def check_cuts(q_cuts: Any, kv_cuts: Any, q: Array, q_len: int, kv_len: int) -> tuple[Array, Array]:
-    if q_cuts is None or kv_cuts is None:
+def check_cuts(name: str, value: Any, rows: int, gpu_id: int | None) -> Array:
+    wanted = f"{name} must be integers that start at 0 and never fall, one more than there are sequences"
+    cuts = _integers(name, value, wanted, gpu_id, 0, rows, " (the rows of the packed array; see layout)")
+    if cuts.ndim != 1 or cuts.size == 0:
+        raise ValueError(f"{wanted}; got shape {cuts.shape}")
+    if isinstance(cuts, np.ndarray) and (cuts[0] != 0 or (cuts[1:] < cuts[:-1]).any()):
+        raise ValueError(f"{wanted}; got {cuts}")
+    return cuts
+
+
+def check_packing(q_cuts: Any, kv_cuts: Any, q: Array, problem: Problem) -> tuple[Array, Array | None]:
+    if not problem.page_size and (q_cuts is None or kv_cuts is None):
         raise ValueError("packed sequences need both cu_seqlens_q and cu_seqlens_k")
     if q.ndim == 4:
         raise ValueError(f"packed arrays have no batch axis: q must be (heads, total, dim), got shape {q.shape}")
-    checked = []
-    for name, value, rows in (("cu_seqlens_q", q_cuts, q_len), ("cu_seqlens_k", kv_cuts, kv_len)):
-        wanted = f"{name} must be integers that start at 0 and never fall, one more than there are sequences"
-        cuts = _integers(name, value, wanted, arrays.gpu_of(q), 0, rows, " (the rows of the packed array; see layout)")
-        if cuts.ndim != 1 or cuts.size == 0:
-            raise ValueError(f"{wanted}; got shape {cuts.shape}")
-        if isinstance(cuts, np.ndarray) and (cuts[0] != 0 or (cuts[1:] < cuts[:-1]).any()):
-            raise ValueError(f"{wanted}; got {cuts}")
-        checked.append(cuts)
-    if checked[0].size != checked[1].size:
-        raise ValueError(
-            f"cu_seqlens_q has {checked[0].size} entries and cu_seqlens_k {checked[1].size}; they must agree"
-        )
-    return checked[0], checked[1]
+    q_cuts = check_cuts("cu_seqlens_q", q_cuts, problem.q_len, problem.gpu_id)
+    if kv_cuts is not None:
+        kv_cuts = check_cuts("cu_seqlens_k", kv_cuts, problem.kv_len, problem.gpu_id)
+        if q_cuts.size != kv_cuts.size:
+            raise ValueError(f"cu_seqlens_q has {q_cuts.size} entries and cu_seqlens_k {kv_cuts.size}; they must agree")
+    return q_cuts, kv_cuts
+
+
+def few_queries(rows: int, lengths: Array | None = None, cuts: Array | None = None) -> int | None:
+    """The value of `Problem.few_queries`."""
+    if isinstance(lengths, np.ndarray):
+        rows = int(lengths.max(initial=0))
+    elif isinstance(cuts, np.ndarray):
+        rows = int(np.diff(cuts).max(initial=0))
+    return max(rows, 1) if rows <= MAX_DECODED_QUERIES else None
 
 
 def refuse_right_padding() -> NoReturn:

@@ -41,6 +41,10 @@ class Stage(ABC):
         settings = ",".join(f"{name}={getattr(self, name)}" for name in changed)
         return f"{self.name}:{settings}" if settings else self.name
 
+    @property
+    def has_settings(self) -> bool:
+        return str(self) != self.name
+
     def why_unavailable(self) -> str | None:
         """What this machine lacks to run the stage at all."""
         return None

@@ -26,6 +26,8 @@ SHAPES = [
 # More work items than multiprocessors, so that a persistent kernel crosses seams, with each kind of loader.
 MANY_HEADS = [Shape(3, 100, 20, 9, 140, 64, 64), Shape(3, 100, 20, 9, 140, 20, 100)]
 WITH_VARIANTS = [Shape(2, 40, 2, 193, 258, 64, 64), Shape(2, 2, 1, 193, 257, 20, 100)]
+DECODED = Shape(2, 10, 2, 7, 1100, 40, 72)
+CACHES: list[Any] = [((64, 64), {}), ((20, 100), {"page_size": 5}), ((33, 7), {"quantized": True})]
 TABLE = attnkit.table(np.random.default_rng(0).standard_normal((3, 9)))  # later heads are clamped to the last
 
 
@@ -68,6 +70,19 @@ def check(stage: Stage, dtype: str, shape: Shape, packed: bool, options: dict[st
             raise SystemExit(f"{stage} has a wrong gradient of {key} in {dtype} on {shape} with {', '.join(options)}")
 
 
+def check_cache(stage: Stage, dtype: str, dims: tuple[int, int], settings: dict[str, Any]) -> None:
+    """A packed mix of long and short appends. The second recycles pages, and the last is one token each."""
+    cache = attnkit.KVCache(4, 2, dims[0], 600, v_dim=dims[1], dtype=dtype, device="gpu", window=(300, 0), **settings)
+    for cuts in ([0, 300, 301, 301, 590], [0, 131, 147, 150, 440], [0, 1, 2, 3, 4]):
+        q, k, v = (cupy.asarray(x[0]) for x in Shape(1, 6, 2, cuts[-1], cuts[-1], *dims).random_inputs(DTYPES[dtype]))
+        cache.append(k, v, cu_seqlens=cuts)
+        out = cache.attend(q, cu_seqlens_q=cuts, stage=stage)
+        for b, rows in enumerate(itertools.starmap(slice, itertools.pairwise(cuts))):
+            expected, _ = accuracy.expect(q[:, rows], *cache.read(b), causal=True, window=(300, 0))
+            if not expected.judge(out[:, rows]).passed:
+                raise SystemExit(f"{stage} is wrong in {dtype} on a cache with {dims} and {settings}")
+
+
 def main() -> None:
     cupy.cuda.set_allocator(None)  # a pool would hide an access just outside an array
     stages = [stage for stage in attnkit.stages() if stage.device == "gpu"]
@@ -81,9 +96,14 @@ def main() -> None:
     for stage, dtype in kernels:
         shapes = WITH_VARIANTS if stage is stages[-1] else WITH_VARIANTS[:1] if stage.takes_variants else []
         cases += [(stage, dtype, shape, *variant) for shape in shapes for variant in variants(shape)]
+    cases += [(stage, dtype, DECODED, False, {}) for stage, dtype in kernels if stage.takes_variants]
+    cases += [(stage, "float16", DECODED, *variant) for stage in stages[2:4] for variant in variants(DECODED)]
     for case in cases:
         check(*case)
-    print(f"{len(cases)} calls were right on {', '.join(map(str, stages))}")
+    caches: list[Any] = [(*kernel, *each) for kernel in kernels if kernel[0].takes_variants for each in CACHES]
+    for cache in caches:
+        check_cache(*cache)
+    print(f"{len(cases)} calls and {len(caches)} caches were right on {', '.join(map(str, stages))}")
 
 
 if __name__ == "__main__":

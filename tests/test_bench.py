@@ -11,6 +11,7 @@ from helpers import BF16, F16, F32, both_devices
 from attnkit import registry
 from attnkit.bench import checking, flags, grids, meters, workloads
 from attnkit.bench.__main__ import main
+from attnkit.bench.cached import Cached
 from attnkit.cpu.stages import CpuParallel, CpuSimd
 from attnkit.verify.cases import Shape
 
@@ -254,6 +255,20 @@ def test_decoding_goes_round_copies_of_the_cache_beside_a_plain_read(bench, refu
     assert [(each["name"], each["passed"]) for each in saved["results"]] == [("read", None), ("cpu.parallel", True)]
     assert len(caches) == 3
     assert "--seq_len cannot be used with --decode" in refusal("--decode", "--seq_len", 5)
+
+
+def test_decode_from_a_kv_cache(bench, monkeypatch):
+    kinds = Cached(), Cached(quantized=True), Cached(lengths=(128, 5, 5))
+    cells = [grids.DECODE["cpu"][0]._replace(shape=Shape(3, 4, 1, 1, 128, 16, 16), cached=kind) for kind in kinds]
+    monkeypatch.setitem(grids.DECODE, "cpu", cells)
+    monkeypatch.setattr(workloads, "_ROTATED_BYTES", 1)
+    status, _, saved = bench("--decode", "--device", "cpu", "--verify")
+    assert status == 0
+    assert [(each["options"][1:], each["least_bytes"] - 3 * 4 * 32 * 4) for each in saved["results"]] == [
+        ([], 384 * 128),
+        (["8 bits"], 384 * 40),
+        (["2 of 5 keys and 1 of 128 keys"], 138 * 128),
+    ]
 
 
 @pytest.mark.parametrize(

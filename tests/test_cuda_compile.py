@@ -9,7 +9,8 @@ import pytest
 from helpers import BF16, F16, F32, F64, PACKAGE, SHARED_KB, TENSOR_CORE_STAGES, card, compilable, problem, run_python
 
 from attnkit import cuda_compiler, registry
-from attnkit.gpu import backward, hopper, params, staging
+from attnkit.cache import gpu as cache
+from attnkit.gpu import backward, decode, hopper, params, staging
 from attnkit.variants import derivative
 from attnkit.verify.cases import VARIANTS, Shape
 
@@ -81,17 +82,50 @@ def test_variants_compile_and_fit(name, capability, dtype, variant):
     assert 0 < binary.shared_bytes <= gpu.shared_bytes
 
 
+def assert_all_compile_and_fit(gpu, *programs):
+    cuda_compiler.build_together(*programs)
+    binaries = list(map(cuda_compiler.build, programs))
+    for binary in binaries:
+        assert not re.search(r"C75\d\d|serialized|\): warning", binary.log)
+        assert binary.shared_bytes <= gpu.shared_bytes
+    return binaries
+
+
+def in_pages(dtype, dim, page_size=16, **options):
+    options |= {"page_table": [[0]], "kv_lengths": [1], "causal": True}
+    return problem(dtype, dim, length=page_size, **options)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "dim", "quantized"),
+    [
+        *((70, F16, 128, True), (75, F32, 512, False), (80, BF16, 128, True), (86, F16, 256, False)),
+        *((89, BF16, 64, False), (90, F64, 128, False), (100, F16, 256, True), (120, BF16, 192, False)),
+    ],
+    ids=str,
+)
+def test_decoding_and_appending_compile_and_fit(capability, dtype, dim, quantized):
+    gpu, traced = compilable(capability), in_pages(dtype, dim, window=(9, 0)).but(quantized=quantized)
+    programs = decode.programs(traced, gpu, decode.tiles_for(traced, gpu, capability >= 80))
+    assert_all_compile_and_fit(gpu, *programs, *cache.programs(capability, dtype, traced.stored_dtype))
+
+
+@pytest.mark.parametrize(
+    ("name", "capability", "page_size"),
+    [("gpu.flash", 75, 16), ("gpu.mma", 80, 16), ("gpu.hopper", 90, 16), ("gpu.hopper", 90, 5)],
+)
+def test_long_queries_on_pages_compile_and_fit(name, capability, page_size):
+    gpu, traced = compilable(capability), in_pages(F16, 128, page_size).but(leaves_decoded=True)
+    assert_all_compile_and_fit(gpu, registry.stage(name).program(traced, gpu))
+
+
 def assert_backward_compiles(name, gpu, traced):
     """Gives the most bytes that any of its passes spills."""
     if traced.variant:  # with the gradients of all its arrays
         words = frozenset(range(derivative.BIAS, traced.variant.words))
         traced = dataclasses.replace(traced, derivative=derivative.derive(traced.variant, words, traced.sum_dtype))
     programs = registry.stage(name).backward_programs(traced, gpu)
-    cuda_compiler.build_together(backward.row_terms_program(traced, gpu), *programs)
-    binaries = list(map(cuda_compiler.build, programs))
-    for binary in binaries:
-        assert not re.search(r"C75\d\d|serialized|\): warning", binary.log)
-        assert 0 < binary.shared_bytes <= gpu.shared_bytes
+    binaries = assert_all_compile_and_fit(gpu, *programs, backward.row_terms_program(traced, gpu))
     return max(int(re.search(r"(\d+) bytes spill stores", binary.log)[1]) for binary in binaries)
 
 
@@ -145,15 +179,25 @@ def field_offsets(dtype, prefix="", start=0):
 
 @pytest.mark.parametrize(
     ("struct", "dtype"),
-    [("Params", params.dtype(problem(F16, 64))), ("Schedule", hopper.SCHEDULE), ("Backward", backward.BACKWARD)],
+    [
+        ("Params", params.dtype(problem(F16, 64))),
+        ("Schedule", hopper.SCHEDULE),
+        ("Backward", backward.BACKWARD),
+        ("Params", params.dtype(in_pages(F16, 64))),
+        ("Plan", decode.PLAN),
+        ("Ledger", cache.LEDGER),
+        ("Batch", cache.BATCH),
+    ],
 )
 def test_the_hosts_structs_match_the_devices(struct, dtype):
-    lines = ['#include "backward/arguments.cuh"', '#include "hopper/scheduler.cuh"']
+    headers = "backward/arguments", "hopper/scheduler", "decode/plan", "cache/ledger"
+    lines = ["#define TILE_ROWS 64", *(f'#include "{header}.cuh"' for header in headers)]
     lines.append(f"static_assert(sizeof({struct}) == {dtype.itemsize});")
     for path, offset, size in field_offsets(dtype):
         field = f"(({struct}*)0)->{path}"
         lines.append(f"static_assert(__INTADDR__(&{field}) == {offset} && sizeof({field}) == {size});")
-    program = hopper.GpuHopper().program(problem(F16, 64), card(90))._replace(file="layout.cu")
+    traced = in_pages(F16, 64) if "k" in dtype.names and "pool" in dtype["k"].names else problem(F16, 64)
+    program = hopper.GpuHopper().program(traced, card(90))._replace(file="layout.cu")
     sources = {**cuda_compiler._sources(), "layout.cu": "\n".join(lines)}
     assert cuda_compiler._compile(program, sources).cubin.startswith(b"\x7fELF")
 

@@ -36,8 +36,9 @@ def cupy():
 
 
 @every_gpu_stage
-def test_two_streams_at_once(cupy, stage, dtype):
-    inputs = [on("gpu", *SHAPE.random_inputs(dtype, seed=seed)) for seed in range(2)]
+@pytest.mark.parametrize("q_len", [1, 300])
+def test_two_streams_at_once(cupy, stage, dtype, q_len):
+    inputs = [on("gpu", *SHAPE._replace(q_len=q_len).random_inputs(dtype, seed=seed)) for seed in range(2)]
     wanted = [run(stage, *qkv, causal=True)[0] for qkv in inputs]
     streams, results = [cupy.cuda.Stream(non_blocking=True) for _ in inputs], []
     for _ in range(5):
@@ -120,9 +121,10 @@ def test_offsets_on_the_gpu_are_clamped(cupy, stage, dtype):
 
 @every_gpu_stage
 def test_new_lengths_and_batches_do_not_compile(stage, dtype):
-    run(stage, *SHAPE.random_inputs(dtype))
+    for shape in (SHAPE, SHAPE._replace(q_len=2)):
+        run(stage, *shape.random_inputs(dtype))
     compiled = cuda_compiler.build.cache_info().misses
-    for shape in (Shape(1, 1, 1, 1, 1, 64, 64), Shape(7, 2, 1, 1000, 17, 64, 64)):
+    for shape in (Shape(1, 1, 1, 1, 1, 64, 64), Shape(7, 2, 1, 1000, 17, 64, 64), Shape(9, 7, 1, 16, 5000, 64, 64)):
         run(stage, *shape.random_inputs(dtype))
     assert cuda_compiler.build.cache_info().misses == compiled
 
@@ -138,6 +140,22 @@ def test_more_than_2_to_the_31_elements(cupy, name):
     last = x[-1].copy()
     assert_same_bits(attnkit.attention(x, x, x, stage=name)[-1], attnkit.attention(last, last, last, stage=name))
     del x
+    cupy.get_default_memory_pool().free_all_blocks()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_cache_of_more_than_2_to_the_31_elements(cupy, quantized):
+    if cupy.cuda.Device().mem_info[0] < 12 * 2**30:
+        pytest.skip("needs 12 GiB of free GPU memory")
+    q, k, v = on("gpu", *Shape(1, 2, 2, 200, 200, 64, 64).random_inputs(F16))
+    settings = {"dtype": F16, "device": "gpu", "quantized": quantized}
+    large, small = (attnkit.KVCache(1, 2, 64, 200, pages=pages, **settings) for pages in (2**20 + 13, 13))
+    with large._store.editing() as ledger:  # so that it uses its last pages
+        ledger.free_pages.sort()
+    large.append(k, v), small.append(k, v)
+    for queries in (q, q[:, :, -1:]):
+        assert_same_bits(large.attend(queries), small.attend(queries))
+    del large
     cupy.get_default_memory_pool().free_all_blocks()
 
 

@@ -201,31 +201,41 @@ def test_the_type_of_scale_does_not_matter(stage, dtype):
         assert_same_bits(other, first)
 
 
-@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F32, BF16]))
+def with_each_kernel(*dtypes):
+    """Gives each stage a few queries, and then those that decode enough for their other kernel."""
+    params = [
+        pytest.param(*each.values, q_len, id=f"{each.id}-{q_len}", marks=each.marks)
+        for each in stage_dtype_params(dtypes=dtypes)
+        for q_len in (3, 17)[: 1 + each.values[0].takes_variants]
+    ]
+    return pytest.mark.parametrize(("stage", "dtype", "q_len"), params)
+
+
+@with_each_kernel(F32, BF16)
 @pytest.mark.parametrize(("q_size", "v_mean"), [(1, 0), (0.5, 3), (0.01, 3)])
-def test_131072_keys(stage, dtype, q_size, v_mean):
+def test_131072_keys(stage, dtype, q_len, q_size, v_mean):
     """With even weights and values of one sign, the rounding of a long running sum does not cancel."""
-    q, k, v = Shape(1, 1, 1, 4, 131072, 64, 64).random_inputs(F32)
+    q, k, v = Shape(1, 1, 1, q_len, 131072, 64, 64).random_inputs(F32)
     assert_accurate(stage, (q * q_size).astype(dtype), k.astype(dtype), (v + v_mean).astype(dtype))
 
 
-@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F32]))
+@with_each_kernel(F32)
 @pytest.mark.parametrize("value", [np.inf, -np.inf, np.nan])
 @pytest.mark.parametrize("key", [0, 7000, 19_999])
-def test_a_value_that_is_not_finite_survives_a_long_sum(stage, dtype, value, key):
-    q, k, v = Shape(1, 1, 1, 3, 20_000, 8, 2).random_inputs(dtype)
+def test_a_value_that_is_not_finite_survives_a_long_sum(stage, dtype, q_len, value, key):
+    q, k, v = Shape(1, 1, 1, q_len, 20_000, 8, 2).random_inputs(dtype)
     v[..., key, 0] = value
     out, _ = run(stage, q, k, v)
     np.testing.assert_array_equal(out[..., 0], value)
     assert np.isfinite(out[..., 1]).all()
 
 
-@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F32]))
+@with_each_kernel(F32)
 @pytest.mark.parametrize("keys", [100, 144, 4608, 2**21])
-def test_the_drift_of_identical_terms_does_not_grow_with_the_length(stage, dtype, keys):
+def test_the_drift_of_identical_terms_does_not_grow_with_the_length(stage, dtype, q_len, keys):
     """These miss the accuracy rule, as docs/attention.md says: a block's additions all round the same way."""
     values = np.linspace(0.1, 1.9, 16, dtype=dtype)
-    q, k, v = np.zeros((3, 1), dtype), np.ones((keys, 1), dtype), np.broadcast_to(values, (keys, 16))
+    q, k, v = np.zeros((q_len, 1), dtype), np.ones((keys, 1), dtype), np.broadcast_to(values, (keys, 16))
     errors = np.abs(run(stage, q, k, v)[0] - values)
     assert (errors <= 32 * np.finfo(F32).eps * values).all()
 

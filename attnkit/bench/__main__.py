@@ -56,7 +56,7 @@ def _run(plan: flags.Plan, rounds: int, console: Console) -> list[list[Result]]:
             progress.update(task, description=step, completed=len(races), refresh=True)
 
         for workload in plan.workloads:
-            entrants = [entrant for entrant in plan.contenders if entrant.device == workload.device]
+            entrants = [entrant for entrant in plan.contenders if entrant.enters(workload)]
             races.append(race(workload, entrants, rounds, plan.time_limit, report))
             for part in tables.workload(races[-1]):
                 console.print(part)

@@ -15,7 +15,7 @@ from attnkit.verify import accuracy, gradients
 from attnkit.verify.accuracy import Verdict
 
 _SAMPLE_ROWS = 32
-_CHECK_ALL_UP_TO = 2**23  # scores
+_CHECK_ALL_UP_TO = 2**23  # scores, each of which costs about as much as four elements of k
 
 Check = Callable[[Callable[..., Any]], Verdict]
 
@@ -28,7 +28,8 @@ def for_task(task: Task) -> Check:
 def _sampled_heads(task: Task) -> list[list[Piece]]:
     """The first, middle and last rows of the first and last heads; none if everything is to be checked."""
     call, problem = task.call, task.problem
-    if problem.rows * problem.kv_len <= _CHECK_ALL_UP_TO // (1 if task.d_out is None else 4):
+    work = max(problem.rows * problem.kv_len, task.operands.k.size // 4)
+    if work <= _CHECK_ALL_UP_TO // (1 if task.d_out is None else 4):
         return []
     sequences, heads = problem.locate(call.operands), []
     for b, h in ((0, 0), (problem.sequences - 1, problem.heads - 1)):

@@ -9,7 +9,7 @@ import attnkit
 from attnkit import registry
 from attnkit.bench import baselines, rivals
 from attnkit.bench.meters import Call
-from attnkit.bench.workloads import Task
+from attnkit.bench.workloads import Task, Workload
 from attnkit.errors import UnsupportedError
 from attnkit.stage_base import Stage
 
@@ -24,11 +24,19 @@ class Contender(NamedTuple):
     may_be_slow: Callable[[Task], bool] = lambda task: False
     attends: bool = True
 
+    def enters(self, workload: Workload) -> bool:
+        return self.device == workload.device and (self.kind == "stage" or not workload.cached)
+
 
 def from_stage(stage: Stage) -> Contender:
     def prepare(task: Task) -> Call:
         if reason := registry.refusal(stage, task.problem, task.d_out is not None):
             raise UnsupportedError(reason)
+        if task.cache:
+            options = {name: value for name, value in task.options.items() if name != "kv_lengths"}
+            attend = functools.partial(task.cache.attend, task.inputs[0], stage=stage, **options)
+            attend()  # a stage may take the arrays and not the cache
+            return attend
         if task.d_out is None:
             return functools.partial(attnkit.attention, *task.inputs, stage=stage, **task.options)
         _, backward = attnkit.attention_vjp(*task.inputs, stage=stage, **task.options)

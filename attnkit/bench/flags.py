@@ -152,7 +152,7 @@ def plan(flags: argparse.Namespace) -> Plan:
         if entrant.device not in devices:
             raise ValueError(f"{entrant.name} runs on the {entrant.device.upper()}, which this run does not use")
     entrants = list({entrant.name: entrant for entrant in entrants}.values())
-    chosen = [workload for workload in chosen if any(workload.device == entrant.device for entrant in entrants)]
+    chosen = [workload for workload in chosen if any(entrant.enters(workload) for entrant in entrants)]
     return Plan(devices, chosen, entrants, threads, flags.time_limit or (60 if named else 2))
 
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from attnkit import gallery
 from attnkit.arrays import BFLOAT16, DTYPES
+from attnkit.bench.cached import Cached
 from attnkit.bench.extras import Extras, Function, alibi_slopes
 from attnkit.bench.workloads import Workload
 from attnkit.variants.table import table
@@ -57,13 +58,22 @@ GRIDS = {
     ],
 }
 
-# One query for each of 32 heads, on 8 key heads.
+
+def _decoding(device: str, batch: int, keys: int, cached: Cached | None = None) -> Workload:
+    """One query for each of 32 heads, on 8 key heads."""
+    dtype = BFLOAT16 if device == "gpu" else DTYPES["float32"]
+    return Workload(device, dtype, Shape(batch, 32, 8, 1, keys, 128, 128), False, rotates=True, cached=cached)
+
+
 DECODE = {
-    device: [
-        Workload(device, dtype, Shape(batch, 32, 8, 1, keys, 128, 128), False, rotates=True) for batch, keys in sizes
-    ]
-    for device, dtype, sizes in (
-        ("cpu", DTYPES["float32"], ((1, 8192), (4, 2048))),
-        ("gpu", BFLOAT16, ((1, 131072), (16, 8192), (128, 2048))),
-    )
+    "cpu": [_decoding("cpu", 1, 8192), _decoding("cpu", 4, 2048)],
+    "gpu": [
+        *(
+            _decoding("gpu", batch, keys, cached)
+            for batch, keys in ((1, 131072), (16, 8192), (128, 2048))
+            for cached in (None, Cached(), Cached(quantized=True))
+        ),
+        _decoding("gpu", 64, 65536, Cached(lengths=(65536, *[1024] * 63))),
+        _decoding("gpu", 64, 2032, Cached()),  # the same bytes, spread evenly
+    ],
 }

@@ -24,9 +24,8 @@ def race(
     problem = task.problem
     report("reference")
     flops = problem.flops(task.operands) if problem.is_plain else _visible_flops(task)
-    least_bytes = problem.least_bytes() + workload.extras.pair_bytes(workload.shape, workload.dtype)
-    if workload.backward:  # five products for two; it reads the forward pass's arrays, and writes their gradients
-        flops, least_bytes = 5 * flops // 2, least_bytes + problem.least_bytes()
+    if workload.backward:
+        flops = 5 * flops // 2  # five products for two
     check, tasks = checking.for_task(task), workload.rotation(task)
 
     results, ready = [], []
@@ -39,9 +38,9 @@ def race(
             workload.dtype.name,
             workload.shape,
             workload.causal,
-            workload.extras.labels(),
+            workload.labels(),
             flops,
-            least_bytes,
+            workload.least_bytes(problem),
             workload.backward,
         )
         results.append(result)

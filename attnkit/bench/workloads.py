@@ -1,5 +1,6 @@
 """What the benchmark runs on: a shape with its options, and random arrays or those of a file."""
 
+import copy
 import zipfile
 import zlib
 from pathlib import Path
@@ -11,9 +12,10 @@ from attnkit import arrays
 from attnkit.api import traced
 from attnkit.arguments import Call, check_call
 from attnkit.arrays import BFLOAT16, Array
+from attnkit.bench.cached import Cached
 from attnkit.bench.extras import Extras
+from attnkit.cache.kv_cache import KVCache
 from attnkit.problem import Operands, Problem, sum_dtype
-from attnkit.sizes import ceil_div
 from attnkit.verify.cases import Shape
 
 MAX_INPUT_BYTES = 2**34
@@ -30,6 +32,7 @@ class Task(NamedTuple):
     problem: Problem
     operands: Operands
     d_out: Array | None  # if it is the backward pass that is timed
+    cache: KVCache | None = None  # if that is what attends. It holds the same keys and values.
 
 
 def task(inputs: list[Array], backward: bool = False, **options: Any) -> Task:
@@ -52,24 +55,43 @@ class Workload(NamedTuple):
     saved: list[np.ndarray] | None = None  # q, k and v, where they are not random
     backward: bool = False
     rotates: bool = False  # calls go round copies of k and v, so that no cache holds the next one's
+    cached: Cached | None = None
+
+    def labels(self) -> list[str]:
+        return self.extras.labels() + (self.cached.labels() if self.cached else [])
+
+    def least_bytes(self, problem: Problem) -> int:
+        arrays = self.cached.least_bytes(self.shape, self.dtype) if self.cached else problem.least_bytes()
+        # A backward pass reads the forward pass's arrays, and writes their gradients.
+        return arrays * (1 + self.backward) + self.extras.pair_bytes(self.shape, self.dtype)
 
     def check(self) -> None:
         """Raises what `attention` would, before anything is allocated."""
         stand_ins = [np.broadcast_to(np.zeros((), self.dtype), shape) for shape in self.shape.arrays()]
         self._task(stand_ins, False, self.extras.options(self.shape, "cpu"))
-        if (
-            size := sum(array.nbytes for array in stand_ins) + self.extras.pair_bytes(self.shape, self.dtype)
-        ) > MAX_INPUT_BYTES:
+        size = self.cached.least_bytes(self.shape, self.dtype) if self.cached else sum(x.nbytes for x in stand_ins)
+        if (size := size + self.extras.pair_bytes(self.shape, self.dtype)) > MAX_INPUT_BYTES:
             raise ValueError(f"the inputs would take {size:,} bytes; the benchmark's limit is {MAX_INPUT_BYTES:,}")
 
     def task(self) -> Task:
         options = self.extras.options(self.shape, self.device)
         options |= self.extras.pair_options(self.shape, self.dtype, self.device)
-        return self._task(self._inputs(), self.backward, options)
+        q, k, v = self._inputs()
+        if not self.cached:
+            return self._task([q, k, v], self.backward, options)
+        cache = self.cached.fill(self.shape, k, v)
+        if self.cached.lengths:
+            options["kv_lengths"] = self.cached.lengths
+        elif self.cached.quantized:  # the kernel is judged on what it is given
+            for b in range(self.shape.batch):
+                k[b], v[b] = cache.read(b)
+        return self._task([q, k, v], False, options)._replace(cache=cache)
 
     def rotation(self, first: Task) -> list[Task]:
         q, k, v = first.inputs
-        copies = ceil_div(_ROTATED_BYTES, k.nbytes + v.nbytes) - 1 if self.rotates else 0
+        copies = max(1, _ROTATED_BYTES // self.least_bytes(first.problem)) if self.rotates else 0
+        if self.cached:
+            return [first, *(first._replace(cache=copy.deepcopy(first.cache)) for _ in range(copies))]
         return [first, *(task([q, k.copy(), v.copy()], self.backward, **first.options) for _ in range(copies))]
 
     def _task(self, inputs: list[Array], backward: bool, options: dict[str, Any]) -> Task:
@@ -79,7 +101,11 @@ class Workload(NamedTuple):
         library = arrays.library(self.device)
         if self.saved:
             return [library.asarray(array.astype(self.dtype, order="C")) for array in self.saved]
-        return _normal(self.device, self.dtype, 0, *self.shape.arrays())
+        shapes = self.shape.arrays()
+        if self.cached and self.cached.lengths:
+            q, k, v = _normal(self.device, self.dtype, 0, shapes[0], shapes[1][1:], shapes[2][1:])
+            return [q, library.broadcast_to(k, shapes[1]), library.broadcast_to(v, shapes[2])]
+        return _normal(self.device, self.dtype, 0, *shapes)
 
 
 def load(path: Path) -> tuple[Shape, list[np.ndarray]]:
@@ -96,7 +122,8 @@ def load(path: Path) -> tuple[Shape, list[np.ndarray]]:
         if sum(sizes[name] for name in "qkv") > MAX_INPUT_BYTES:
             raise ValueError(f"its arrays are past the benchmark's limit of {MAX_INPUT_BYTES:,} bytes")
         with np.load(path, allow_pickle=False) as saved:
-            call = check_call(*(_restore_dtype(np.asarray(saved[name])) for name in "qkv"))
+            q, k, v = (_restore_dtype(np.asarray(saved[name])) for name in "qkv")
+        call = check_call(q, k, v)
     except (ValueError, TypeError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"cannot use {path}: {error}") from error
     inputs = list(call.operands[:3])

@@ -16,6 +16,7 @@ import numpy as np
 
 from attnkit.cpu import jit, pointers
 from attnkit.cpu.decode_products import TILE, add_values, find_scores
+from attnkit.cpu.pages import copy_keys, first_run
 from attnkit.cpu.panels import OUT, ROW_MAX, ROW_SUM, copy_rows, end_row, row_address
 from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_add
 from attnkit.cpu.record import DECODE_JOB_TYPE, TAKEN_AT
@@ -40,13 +41,14 @@ def _partial(job: Any, task: int, row: int, scalar: Any) -> Any:
 
 
 @jit.inline
-def _rows_in_place(job: Any, tensor: Any, place: Any, columns: int, buffer: int, scalar: Any) -> tuple[int, int]:
+def _rows_in_place(job: Any, tensor: Any, scales: int, place: Any, columns: int, buffer: Any) -> tuple[int, int]:
     """The address and stride of some rows, as whole vectors of the sums' dtype. They are copied only if need be."""
-    (batch, head, first, rows), size = place, job.sum_bytes
-    if job.input_bytes == size and tensor.column_stride == size and columns % job.lanes == 0:
-        return row_address(tensor, batch, head, first), tensor.row_stride
-    copy_rows(job.read_rows, tensor, batch, head, first, rows, columns, at_address(buffer, scalar), job.pitch)
-    return buffer, job.pitch * size
+    (number, head, first, rows), size = place, job.sum_bytes
+    page, row, together = first_run(job, number, first, rows)
+    if together == rows and job.input_bytes == size == tensor.column_stride and columns % job.lanes == 0:
+        return row_address(tensor, page, head, row), tensor.row_stride
+    copy_keys(job, tensor, scales, place, columns, buffer)
+    return address_of(buffer), job.pitch * size
 
 
 @jit.inline
@@ -109,8 +111,9 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
         if end == 0:
             continue
         keys, kv_row = end - first, sequence.kv_start + j + first
-        k = _rows_in_place(job, job.k, (batch, kv_head, kv_row, keys), job.dim, scratch + job.keys_at, scalar)
-        v = _rows_in_place(job, job.v, (batch, kv_head, kv_row, keys), job.v_dim, scratch + job.values_at, scalar)
+        block = number, kv_head, kv_row, keys
+        k = _rows_in_place(job, job.k, job.k_scales, block, job.dim, at_address(scratch + job.keys_at, scalar))
+        v = _rows_in_place(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar))
 
         for top in range(0, row_count, TILE):
             k_ahead, v_ahead = (job.dim * job.sum_bytes, job.v_dim * job.sum_bytes) if top == 0 else (0, 0)

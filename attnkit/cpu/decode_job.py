@@ -8,7 +8,15 @@ import numpy as np
 from attnkit.cpu import decode, hooks, parallel, record, rows, scratch
 from attnkit.cpu.decode import BLOCK_KV, MOST_ROWS, SPLIT_KEYS, split_count
 from attnkit.cpu.decode_products import TILE
-from attnkit.cpu.fields import address, forward_fields, laid_out, sequence_table, shared_fields, words_of
+from attnkit.cpu.fields import (
+    address,
+    forward_fields,
+    laid_out,
+    sequence_table,
+    shared_fields,
+    with_plain_table,
+    words_of,
+)
 from attnkit.cpu.panels import OUT
 from attnkit.cpu.vector import HOST
 from attnkit.problem import Operands, Problem, Sequences
@@ -23,6 +31,7 @@ def configuration(most_threads: int) -> dict[str, int]:
 
 def run(problem: Problem, operands: Operands, sequences: Sequences, chosen: np.ndarray, most_threads: int) -> None:
     """Only the `chosen` sequences."""
+    operands = with_plain_table(operands)
     row_counts = problem.group * sequences.q_length * chosen
     tasks = problem.kv_heads * -(-row_counts // MOST_ROWS) * split_count.py_func(sequences.kv_length)
     table, (words, _held) = sequence_table(sequences, tasks), words_of(operands)
@@ -67,7 +76,7 @@ def _fixed_fields(problem: Problem) -> tuple[tuple[Any, ...], int, int]:
         "lanes": lanes,
         "pitch": pitch,
         "sum_bytes": size,
-        "input_bytes": problem.dtype.itemsize,
+        "input_bytes": problem.stored_dtype.itemsize,
         "write_rows": rows.writer(problem.out_dtype).address,
         "lowest": np.finfo(sums).min,
     }

@@ -30,11 +30,18 @@ def words_of(operands: Operands) -> tuple[np.ndarray | None, list[Any]]:
     return np.frombuffer(tape.words(arguments, address), np.int64) if arguments else None, arguments
 
 
+def with_plain_table(operands: Operands) -> Operands:
+    if operands.page_table is None:
+        return operands
+    return operands._replace(page_table=np.require(operands.page_table, np.int32, ["C", "A"]))
+
+
 def forward_fields(operands: Operands, words: np.ndarray | None, table: np.ndarray, scratch: int) -> tuple[Any, ...]:
     """The first fields of a forward kernel's record, which change from call to call."""
     return (
         *[(address(array), *array.strides) for array in operands[:4]],
         *map(tensor, (operands.bias, operands.mask)),
+        *map(address, (operands.page_table, operands.k_scales, operands.v_scales)),
         *map(address, (operands.lse, operands.row_max, operands.row_sum, operands.sinks, words, table)),
         scratch,
         operands.kept_factor,
@@ -66,6 +73,8 @@ def shared_fields(problem: Problem, functions: hooks.Hooks) -> dict[str, Any]:
         **vars(problem),
         "group": problem.group,
         "read_rows": rows.reader(problem.dtype, sums).address,
+        "read_keys": rows.reader(problem.stored_dtype, sums).address,
+        "scale_rows": rows.scaler(problem.dtype).address if problem.quantized else 0,
         "read_bias": rows.reader(variant.bias, sums).address if variant and variant.bias is not None else 0,
         "read_mask": rows.reader(np.dtype(bool), sums).address if variant and variant.has_mask else 0,
         **{name: function.address if function else 0 for name, function in functions._asdict().items()},

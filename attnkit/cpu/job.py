@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit.cpu import hooks, parallel, record, rows, scratch, simd
-from attnkit.cpu.fields import address, forward_fields, pitch, sequence_table, shared_fields, words_of
+from attnkit.cpu.fields import address, forward_fields, pitch, sequence_table, shared_fields, with_plain_table, words_of
 from attnkit.cpu.panels import SPARE_ROWS, panel_vectors
 from attnkit.cpu.vector import HOST
 from attnkit.problem import Operands, Problem
@@ -39,7 +39,7 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
 
 def run(problem: Problem, operands: Operands, plan: Plan, chosen: Any = True) -> None:
     """`chosen` may leave out some sequences of a ragged problem."""
-    fixed, scratch_bytes = _fixed_fields(problem, plan)
+    (fixed, scratch_bytes), operands = _fixed_fields(problem, plan), with_plain_table(operands)
     is_uniform = not problem.ragged and operands.q_offsets is None and operands.kv_offsets is None
     table = (
         _uniform_table(problem, plan.lanes) if is_uniform else _sequence_table(problem, operands, plan.lanes, chosen)

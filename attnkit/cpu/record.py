@@ -18,13 +18,15 @@ FIXED_FIELDS = [
     *_fields(np.int64, "packed sequences heads group q_len dim v_dim batch_origin head_origin"),
     *_fields(np.int64, "lanes block_q block_kv threads pitch"),
     *_fields(np.int64, "scratch_per_thread bias_at mask_at keys_at values_at panels_at"),  # in bytes; scores come first
-    *_fields(np.int64, "read_rows write_rows read_bias read_mask"),  # functions of rows.py, or 0
+    *_fields(np.int64, "read_rows write_rows read_bias read_mask read_keys scale_rows"),  # of rows.py, or 0
+    *_fields(np.int64, "page_size kv_len"),
     *_fields(np.int64, "keys_seen edit_scores drop_weights"),  # and of hooks.py
     *_fields(np.float64, "q_scale score_scale lowest"),
 ]
 _TENSOR = np.dtype(_fields(np.int64, "data batch_stride head_stride row_stride column_stride"))
 _ADDRESSES = _fields(np.int64, "lse row_max row_sum sinks words sequence_table scratch")  # the first four may be 0
-_FORWARD = [*_fields(_TENSOR, "q k v out bias mask"), *_ADDRESSES, ("kept_factor", np.float64)]
+_PAGES = _fields(np.int64, "page_table k_scales v_scales")  # addresses, or 0
+_FORWARD = [*_fields(_TENSOR, "q k v out bias mask"), *_PAGES, *_ADDRESSES, ("kept_factor", np.float64)]
 JOB = np.dtype([*_FORWARD, *FIXED_FIELDS], align=True)
 JOB_TYPE = numba.from_dtype(JOB)
 TAKEN_AT = JOB_TYPE.offset("taken")

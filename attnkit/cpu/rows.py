@@ -100,6 +100,22 @@ def writer(dtype: np.dtype) -> Any:
     return jit.c_function(write, pointers.signature(7), dtype.name)
 
 
+@functools.cache
+def scaler(dtype: np.dtype) -> Any:
+    """`scale(scales, rows, columns, buffer, pitch)` turns the 8-bit codes in a buffer into numbers of `dtype`."""
+    encoding = _ENCODINGS.get(dtype, 0)
+
+    def scale(scales: int, rows: int, columns: int, buffer: int, pitch: int) -> int:
+        for row in range(rows):
+            factor, target = at_address(scales, np.float32)[row], advance(at_address(buffer, np.float32), row * pitch)
+            for column in range(columns):
+                x = target[column] * factor
+                target[column] = _widen(_narrow(x, encoding), encoding) if encoding else x
+        return 0
+
+    return jit.c_function(scale, pointers.signature(5), dtype.name)
+
+
 def _storage(dtype: np.dtype) -> tuple[type, type, int, int]:
     """Numba has no 16-bit floats, so it handles their bits."""
     encoding = _ENCODINGS.get(dtype, 0)

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 
 from attnkit.cpu import jit, pointers
+from attnkit.cpu.pages import copy_keys
 from attnkit.cpu.panels import (
     OUT,
     ROW_MAX,
     ROW_SUM,
     copy_pairs,
-    copy_rows,
     finish_panel,
     panel_at,
     set_aside,
@@ -129,8 +129,8 @@ def attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: i
             for i in range(0, queries, lanes):
                 set_aside(job, panel_at(job, panels, i // lanes))
         blocks_done += 1
-        copy_rows(job.read_rows, job.k, batch, kv_head, kv_row, block_keys, job.dim, k, job.pitch)
-        copy_rows(job.read_rows, job.v, batch, kv_head, kv_row, block_keys, job.v_dim, v, job.pitch)
+        copy_keys(job, job.k, job.k_scales, (number, kv_head, kv_row, block_keys), job.dim, k)
+        copy_keys(job, job.v, job.v_scales, (number, kv_head, kv_row, block_keys), job.v_dim, v)
         for i in range(0, queries, lanes):
             count = min(lanes, queries - i)
             first, keys = stretch(call(job.keys_seen, (*whose, q_pos + i, count, kv_pos, block_keys)))

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from attnkit.cpu import row_terms
-from attnkit.problem import Backward, Operands, Problem, Sequences
+from attnkit.problem import MAX_DECODED_QUERIES, Backward, Operands, Problem, Sequences
 from attnkit.stage_base import Stage, setting
 
 MAX_SCORE_BYTES = 2**32
-MAX_DECODED_QUERIES = 16
 _BLOCK_SIZES = range(1, 4097)
 
 
@@ -115,7 +114,7 @@ class CpuParallel(CpuSimd):
         if sequences is None:
             return super().configuration(problem, operands)
         if not decoded.all():
-            return {**super().configuration(problem, operands), "decoded_sequences": int(decoded.sum())}
+            return {**super().configuration(problem, operands), "short_sequences": "cpu/decode.py"}
         return {"source": "cpu/decode.py", "vectors": vector.HOST.name, **decode_job.configuration(self.most_threads())}
 
     def forward(self, problem: Problem, operands: Operands) -> None:

@@ -12,7 +12,8 @@ from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import order, params, staging
-from attnkit.gpu.base import MAX_ROWS, GpuStage, program_for
+from attnkit.gpu.base import MAX_ROWS, may_fold_scale, program_for
+from attnkit.gpu.decode import Decoding
 from attnkit.gpu.params import POINTER, TENSOR, Placement, placement
 from attnkit.gpu.views import View, views
 from attnkit.launch import Launch
@@ -54,6 +55,8 @@ class Arguments(NamedTuple):
     values: tuple[Any, Any]
     inputs: list[View]  # q, k, v and d_out
     scratch_address: int
+    items: int
+    order: tuple[int, int]
 
 
 class Places(NamedTuple):
@@ -66,10 +69,8 @@ class Places(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Differentiable(GpuStage):
+class Differentiable(Decoding):
     """A stage with a backward pass. Its settings are for the forward pass alone."""
-
-    takes_variants = True
 
     def why_no_backward(self, problem: Problem) -> str | None:
         if (keys := problem.kv_heads * (problem.batch * problem.kv_len + problem.sequences)) > MAX_ROWS:
@@ -131,9 +132,15 @@ def _statistics(stage: Differentiable, problem: Problem, at: Placement) -> Launc
     return stage.bind_statistics(problem, cuda_runtime.current_gpu(), at)
 
 
+def tensor_core_choices(problem: Problem, its: Pass) -> dict[str, bool]:
+    """The macros that the passes of `gpu.mma` and `gpu.hopper` share."""
+    wide_stores = problem.dim % 8 == problem.v_dim % 8 == 0
+    return {**its._asdict(), "wide_stores": wide_stores, "fold_scale": may_fold_scale(problem)}
+
+
 def row_terms_program(problem: Problem, gpu: Gpu, load_bytes: int = 16) -> Program:
     """It runs no hook, so one build serves every variant whose `Params` has the same size."""
-    plain = dataclasses.replace(problem, causal=False, variant=None, derivative=None)
+    plain = problem.but(causal=False, variant=None, derivative=None)
     words = params.word_count(problem)
     return program_for(plain, "backward/0_row_terms.cu", f"sm_{gpu.capability}", words=words, load_bytes=load_bytes)
 
@@ -147,16 +154,21 @@ def _launches(
     passes = [] if problem.is_empty else stage.backward_programs(problem, gpu, [q, k, v, d_out])
     cuda_compiler.build_together(first, *passes)
 
-    def given(phase: int) -> Arguments:
-        tensors = [(view.address, *(stride // view.itemsize for stride in view.strides)) for view in places.tensors]
-        values = params.fields(problem, at), (*tensors, *places.addresses, (*places.totals, phase))
-        return Arguments((params.dtype(problem), BACKWARD), values, [q, k, v, d_out], scratch_address)
+    types, tensors = (params.dtype(problem), BACKWARD), [params.tensor(*x[:2], x.itemsize) for x in places.tensors]
 
-    blocks, usual = problem.batch * problem.heads * order.tile_count(problem, _ROWS_PER_BLOCK), given(ADD)
+    def values(phase: int) -> tuple[Any, Any]:
+        return params.fields(problem, at), (*tensors, *places.addresses, (*places.totals, phase))
+
+    def bind(program: Program, phase: int) -> Launch:
+        items = order.plan(problem, gpu, program.macro("BLOCK_OWN"), not program.macro("MAKES_D_Q"))
+        given = Arguments(types, values(phase), [q, k, v, d_out], scratch_address, *items)
+        return stage.bind_pass(program, problem, gpu, given)
+
+    blocks = problem.batch * problem.heads * order.tile_count(problem, _ROWS_PER_BLOCK)
     return [
-        launch.Kernel(first, "row_terms", usual.types).bind(blocks, (_ROW_THREADS,), *usual.values),
-        *(stage.bind_pass(each, problem, gpu, given(phase)) for each in passes[:1] for phase in places.phases),
-        *(stage.bind_pass(each, problem, gpu, usual) for each in passes[1:]),
+        launch.Kernel(first, "row_terms", types).bind(blocks, (_ROW_THREADS,), *values(ADD)),
+        *(bind(each, phase) for each in passes[:1] for phase in places.phases),
+        *(bind(each, ADD) for each in passes[1:]),
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from attnkit import cuda_compiler, cuda_runtime
-from attnkit.arrays import DTYPES, Array
+from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import expressions, params, staging
@@ -16,7 +16,6 @@ from attnkit.problem import Operands, Problem
 from attnkit.stage_base import Stage
 
 MAX_ROWS = 2**31 - 1
-_CUDA_TYPES = {dtype: name for name, dtype in DTYPES.items()}  # common/numbers.cuh uses the same names
 
 
 @dataclass(frozen=True)
@@ -62,11 +61,15 @@ class GpuStage(Stage):
         return {"source": f"cuda_src/{program.file}", "architecture": program.architecture, **macros}
 
     def forward(self, problem: Problem, operands: Operands) -> None:
-        staged, scratch = staging.readable(problem, operands), self.scratch(problem)
-        for launch in _launches(self, problem, placement(staged), 0 if scratch is None else scratch.data.ptr):
-            launch()
+        staged = staging.readable(problem, operands)
+        self.queue(problem, placement(staged))
         if staged.out is not operands.out:
             staging.copy_bytes(operands.out, staged.out)
+
+    def queue(self, problem: Problem, at: Placement) -> None:
+        scratch = self.scratch(problem)
+        for launch in _launches(self, problem, at, 0 if scratch is None else scratch.data.ptr):
+            launch()
 
 
 # A loop meets the same addresses again and again, and a short kernel takes less time than planning it.
@@ -82,11 +85,14 @@ def program_for(
     variant = problem.variant
     bias = variant.bias if variant else None
     macros = {
-        "element": _CUDA_TYPES[problem.dtype],
-        "output": _CUDA_TYPES[problem.out_dtype],
+        "element": problem.dtype.name,  # common/numbers.cuh uses NumPy's names
+        "stored": problem.stored_dtype.name,
+        "output": problem.out_dtype.name,
         "causal": problem.causal,
         "ragged": problem.ragged,
-        "bias": "float32" if bias is None else _CUDA_TYPES[bias],
+        "paged": bool(problem.page_size),
+        "leaves_decoded": problem.leaves_decoded,
+        "bias": "float32" if bias is None else bias.name,
         "has_bias": bias is not None,
         "has_mask": bool(variant and variant.has_mask),
         "has_sinks": bool(variant and variant.has_sinks),

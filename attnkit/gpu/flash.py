@@ -29,7 +29,7 @@ class GpuFlash(Differentiable):
     def why_unsupported(self, problem: Problem) -> str | None:
         if reason := super().why_unsupported(problem):
             return reason
-        if self.block_q or self.block_kv:
+        if self.has_settings:
             gpu = cuda_runtime.current_gpu()
             return why_tiles_overflow(self.program(problem, gpu), gpu)
         return None
@@ -64,9 +64,8 @@ class GpuFlash(Differentiable):
         )
 
     def bind_pass(self, program: Program, problem: Problem, gpu: Gpu, given: Arguments) -> launch.Launch:
-        items, item_order = order.plan(problem, gpu, program.macro("BLOCK_OWN"), not program.macro("MAKES_D_Q"))
         kernel = launch.Kernel(program, "flash_backward", (*given.types, order.ORDER))
-        return kernel.bind(items, (_SIDE, _SIDE), *given.values, item_order)
+        return kernel.bind(given.items, (_SIDE, _SIDE), *given.values, given.order)
 
 
 def _fitting_rows(row_bytes: int) -> int:

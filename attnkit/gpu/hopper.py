@@ -10,7 +10,7 @@ from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import order, params, pass_tiles, tensor_map, wgmma
-from attnkit.gpu.backward import Arguments, Differentiable, Pass
+from attnkit.gpu.backward import Arguments, Differentiable, Pass, tensor_core_choices
 from attnkit.gpu.base import may_fold_scale, program_for, why_tiles_overflow
 from attnkit.gpu.mma import GpuMma
 from attnkit.gpu.params import Placement
@@ -22,6 +22,7 @@ from attnkit.stage_base import setting
 MAX_DIM = 256
 _CONSUMER_ROWS = 64
 _WARPGROUP = 128
+_SWIZZLE_ROWS = 8  # the copy engine's boxes must start on a multiple of these
 # Per consumer thread, by block_q: what is left for tiles after indices and softmax state.
 _TILE_REGISTERS = {128: 208, 192: 132}
 SCHEDULE = np.dtype([("counter", params.POINTER), ("order", order.ORDER)])
@@ -38,6 +39,7 @@ class Tiles(NamedTuple):
 class GpuHopper(Differentiable):
     name = "gpu.hopper"
     idea = "wgmma, TMA, warp specialisation and persistent scheduling"
+    has_tensor_cores = True
 
     block_q: int | None = setting((128, 192))
     block_kv: int | None = setting(range(32, 257, 16))
@@ -50,16 +52,15 @@ class GpuHopper(Differentiable):
             return f"it takes float16 and bfloat16, not {problem.dtype}"
         if max(problem.dim, problem.v_dim) > MAX_DIM:
             return f"it takes dim and v_dim up to {MAX_DIM}, not {problem.dim} and {problem.v_dim}"
-        if self.block_q or self.block_kv:
-            tiles, gpu = self.tiles(problem), cuda_runtime.current_gpu()
-            needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]
-            if needed > held:
-                return f"these tiles need {needed} registers per thread, and {held} are free"
-            if problem.variant and problem.variant.has_mask and tiles.block_kv > 128:
-                return "with a mask, block_kv must be at most 128"
-            if reason := why_tiles_overflow(self.program(problem, gpu), gpu):
-                return reason
-        return super().why_unsupported(problem)
+        if (reason := super().why_unsupported(problem)) or not self.has_settings:
+            return reason
+        tiles, gpu = self.tiles(problem), cuda_runtime.current_gpu()
+        needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]
+        if needed > held:
+            return f"these tiles need {needed} registers per thread, and {held} are free"
+        if problem.variant and problem.variant.has_mask and tiles.block_kv > 128:
+            return "with a mask, block_kv must be at most 128"
+        return why_tiles_overflow(self.program(problem, gpu), gpu)
 
     def tiles(self, problem: Problem, gathers: bool = False) -> Tiles:
         widest = max(problem.dim, problem.v_dim)
@@ -77,7 +78,7 @@ class GpuHopper(Differentiable):
 
     def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
         q, k, v, out = views(problem, at)
-        gathers = not all(map(tensor_map.suits, (q, k, v)))
+        gathers = not all(map(tensor_map.suits, (q, k, v))) or problem.page_size % _SWIZZLE_ROWS > 0
         copy_bytes = min(q.row_alignment, k.row_alignment, v.row_alignment)
         tiles = self.tiles(problem, gathers)
         return program_for(
@@ -99,7 +100,9 @@ class GpuHopper(Differentiable):
         block_q, block_kv = program.macro("BLOCK_Q"), program.macro("BLOCK_KV")
         maps = [tensor_map.UNUSED] * 3
         if program.macro("LOADER") == "TmaLoader":
-            boxes = zip(views(problem, at), (_CONSUMER_ROWS, block_kv, block_kv), strict=False)
+            either = problem.page_size | block_kv
+            kv_rows = either & -either if problem.page_size else block_kv  # as in hopper/loaders.cuh
+            boxes = zip(views(problem, at), (_CONSUMER_ROWS, kv_rows, kv_rows), strict=False)
             maps = [tensor_map.encode(view, rows) for view, rows in boxes]
         items, item_order = order.plan(problem, gpu, block_q)
         schedule, blocks = (scratch_address, item_order), min(gpu.multiprocessors, items)
@@ -123,11 +126,9 @@ class GpuHopper(Differentiable):
             "backward/5_hopper.cu",
             "sm_90a",
             wgmma.header(problem.dtype, tiles["block_walked"], tiles["dim"], tiles["v_dim"]),
-            **its._asdict(),
+            **tensor_core_choices(problem, its),
             **tiles,
             loader=f"WarpLoader<{copy_bytes}>" if gathers else "TmaLoader",
-            wide_stores=problem.dim % 8 == problem.v_dim % 8 == 0,
-            fold_scale=may_fold_scale(problem),
         )
 
     def bind_pass(self, program: Program, problem: Problem, gpu: Gpu, given: Arguments) -> launch.Launch:
@@ -136,8 +137,7 @@ class GpuHopper(Differentiable):
             boxes = _CONSUMER_ROWS, program.macro("BLOCK_WALKED")
             q_rows, kv_rows = boxes[::-1] if owns_keys else boxes
             maps = list(map(tensor_map.encode, given.inputs, (q_rows, kv_rows, kv_rows, q_rows)))
-        items, item_order = order.plan(problem, gpu, program.macro("BLOCK_OWN"), owns_keys)
         threads = _WARPGROUP * (1 + program.macro("BLOCK_OWN") // _CONSUMER_ROWS)
         kernel = launch.Kernel(program, "hopper_backward", (*given.types, SCHEDULE, *[tensor_map.TENSOR_MAP] * 4))
-        schedule = given.scratch_address, item_order
-        return kernel.bind(min(gpu.multiprocessors, items), (threads,), *given.values, schedule, *maps)
+        schedule = given.scratch_address, given.order
+        return kernel.bind(min(gpu.multiprocessors, given.items), (threads,), *given.values, schedule, *maps)

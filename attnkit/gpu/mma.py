@@ -7,7 +7,7 @@ from attnkit import cuda_runtime, launch
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import flash, order, params, pass_tiles
-from attnkit.gpu.backward import Arguments, Differentiable, Pass
+from attnkit.gpu.backward import Arguments, Differentiable, Pass, tensor_core_choices
 from attnkit.gpu.base import may_fold_scale, program_for, why_tiles_overflow
 from attnkit.gpu.params import Placement
 from attnkit.gpu.views import View, views
@@ -43,6 +43,7 @@ class Tiles(NamedTuple):
 class GpuMma(Differentiable):
     name = "gpu.mma"
     idea = "tensor cores: mma.sync, ldmatrix, cp.async and swizzles"
+    has_tensor_cores = True
 
     block_q: int | None = setting((64, 128))
     block_kv: int | None = setting(range(16, 129, 16))
@@ -55,11 +56,10 @@ class GpuMma(Differentiable):
             return f"it takes float16, bfloat16 and float32, not {problem.dtype}"
         if max(problem.dim, problem.v_dim) > MAX_DIM:
             return f"it takes dim and v_dim up to {MAX_DIM}, not {problem.dim} and {problem.v_dim}"
-        if self.block_q or self.block_kv:
-            gpu = cuda_runtime.current_gpu()
-            if reason := why_tiles_overflow(self.program(problem, gpu), gpu):
-                return reason
-        return super().why_unsupported(problem)
+        if (reason := super().why_unsupported(problem)) or not self.has_settings:
+            return reason
+        gpu = cuda_runtime.current_gpu()
+        return why_tiles_overflow(self.program(problem, gpu), gpu)
 
     def tiles(self, problem: Problem, gpu: Gpu) -> Tiles:
         width = round_up(max(problem.dim, problem.v_dim), 64)
@@ -109,17 +109,14 @@ class GpuMma(Differentiable):
             problem,
             "backward/4_mma.cu",
             f"sm_{gpu.capability}",
-            **its._asdict(),
+            **tensor_core_choices(problem, its),
             **pass_tiles.for_mma(problem, gpu, its),
             copy_bytes=min(view.row_alignment for view in inputs),
-            wide_stores=problem.dim % 8 == problem.v_dim % 8 == 0,
-            fold_scale=may_fold_scale(problem),
         )
 
     def bind_pass(self, program: Program, problem: Problem, gpu: Gpu, given: Arguments) -> launch.Launch:
-        items, item_order = order.plan(problem, gpu, program.macro("BLOCK_OWN"), not program.macro("MAKES_D_Q"))
         kernel = launch.Kernel(program, "mma_backward", (*given.types, order.ORDER))
-        return kernel.bind(items, (program.macro("THREADS"),), *given.values, item_order)
+        return kernel.bind(given.items, (program.macro("THREADS"),), *given.values, given.order)
 
 
 def _bind(program: Program, problem: Problem, gpu: Gpu, at: Placement) -> launch.Launch:

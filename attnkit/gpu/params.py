@@ -12,8 +12,11 @@ from attnkit.variants import tape
 POINTER = np.dtype(np.uint64)
 _STRIDES = ("batch_stride", "head_stride", "row_stride", "column_stride")
 TENSOR = np.dtype([("data", POINTER), *((name, np.int64) for name in _STRIDES)])
-_SIDE = np.dtype([*((name, POINTER) for name in ("offsets", "lengths", "cuts")), ("offset", np.int64)])
+PAGE_TABLE = np.dtype([("entries", POINTER), *((x, np.uint32) for x in ("width", "page_size", "pages", "kv_heads"))])
+_PAGED_TENSOR = np.dtype([("pool", TENSOR), ("table", PAGE_TABLE), ("scales", POINTER)])
+SIDE = np.dtype([*((name, POINTER) for name in ("offsets", "lengths", "cuts")), ("offset", np.int64)])
 _SIZES = ("batch", "sequences", "heads", "group", "q_len", "kv_len", "dim", "v_dim", "batch_origin", "head_origin")
+_TENSORS = ("q", "k", "v", "out", "bias", "mask")
 _ARRAY_FIELDS = Operands._fields.index("arguments")
 
 
@@ -22,16 +25,16 @@ def word_count(problem: Problem) -> int:
 
 
 def dtype(problem: Problem) -> np.dtype:
-    return _dtype(word_count(problem))
+    return _dtype(word_count(problem), bool(problem.page_size))
 
 
 @functools.cache
-def _dtype(words: int) -> np.dtype:
+def _dtype(words: int, paged: bool) -> np.dtype:
     return np.dtype(
         [
-            *((name, TENSOR) for name in ("q", "k", "v", "out", "bias", "mask")),
+            *((name, _PAGED_TENSOR if paged and name in ("k", "v") else TENSOR) for name in _TENSORS),
             *((name, POINTER) for name in ("lse", "row_max", "row_sum", "sinks")),
-            *((name, _SIDE) for name in ("queries", "keys")),
+            *((name, SIDE) for name in ("queries", "keys")),
             *((name, np.float64) for name in ("q_scale", "score_scale", "kept_factor")),
             *((name, np.int32) for name in (*_SIZES, "aligns_ends")),
             ("words", np.int64, (words,)),
@@ -65,16 +68,22 @@ def placement(operands: Operands) -> Placement:
     return at
 
 
+def tensor(address: int, strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    """The values of a `TENSOR`, from strides in bytes."""
+    return address, *(stride // itemsize for stride in strides)
+
+
 def fields(problem: Problem, at: Placement) -> tuple[Any, ...]:
     """The values of a `dtype(problem)`."""
     address, variant = dict(zip(Operands._fields, at.addresses, strict=False)), problem.variant
-    sizes = [problem.dtype.itemsize] * 3 + [problem.out_dtype.itemsize]
-    sizes += [variant.bias.itemsize if variant and variant.bias is not None else 1, 1]
-    layouts = zip(
-        ("q", "k", "v", "out", "bias", "mask"), (*at.strides, at.bias_strides, at.mask_strides), sizes, strict=True
-    )
+    sizes = [*problem.item_sizes, variant.bias.itemsize if variant and variant.bias is not None else 1, 1]
+    layouts = zip(_TENSORS, (*at.strides, at.bias_strides, at.mask_strides), sizes, strict=True)
+    tensors: dict[str, Any] = {name: tensor(address[name], strides, size) for name, strides, size in layouts}
+    if page_size := problem.page_size:
+        table = address["page_table"], problem.kv_len // page_size, page_size, problem.pages, problem.kv_heads
+        tensors |= {name: (tensors[name], table, address[f"{name}_scales"]) for name in "kv"}
     return (
-        *((address[name], *(stride // size for stride in strides)) for name, strides, size in layouts),
+        *tensors.values(),
         *(address[name] for name in ("lse", "row_max", "row_sum", "sinks")),
         (address["q_offsets"], address["q_lengths"], address["q_cuts"], problem.q_offset),
         (address["kv_offsets"], address["kv_lengths"], address["kv_cuts"], problem.kv_offset),

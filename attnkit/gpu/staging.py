@@ -28,9 +28,11 @@ def readable(problem: Problem, operands: Operands) -> Operands:
             changed[name] = plain_copy(array)
     for name in _INTEGERS:
         if (array := getattr(operands, name)) is not None:
-            changed[name] = _contiguous(array, np.int64)
+            changed[name] = contiguous(array, np.int64)
+    if operands.page_table is not None:
+        changed["page_table"] = contiguous(operands.page_table, np.int32)
     if operands.sinks is not None:
-        changed["sinks"] = _contiguous(operands.sinks, problem.sum_dtype)
+        changed["sinks"] = contiguous(operands.sinks, problem.sum_dtype)
     if operands.arguments:
         changed["arguments"] = tuple([_argument(x, problem) for x in operands.arguments])
     return operands._replace(**changed) if changed else operands
@@ -41,7 +43,7 @@ def _argument(value: Any, problem: Problem) -> Any:
         return value
     if isinstance(value, Mirror):
         return launch.kept_for_graphs(value.on(problem.gpu_id))
-    return _contiguous(value, problem.sum_dtype)
+    return contiguous(value, problem.sum_dtype)
 
 
 def is_misaligned(array: Array) -> bool:
@@ -55,15 +57,15 @@ def plain_copy(array: Array) -> Array:
     return copy
 
 
-def _contiguous(values: Array, dtype: DTypeLike) -> Array:
-    """One axis of numbers, from either device."""
+def contiguous(values: Array, dtype: DTypeLike) -> Array:
+    """From either device."""
     if isinstance(values, np.ndarray):
-        return _upload(values.astype(dtype))
+        return _upload(values.astype(dtype, order="C"))
     if is_misaligned(values):
         values = plain_copy(values)
     if values.dtype == dtype and values.flags.c_contiguous:
         return values
-    converted = launch.scratch(values.size, dtype)
+    converted = launch.scratch(values.shape, dtype)
     converted[...] = values
     return converted
 

@@ -31,8 +31,10 @@ class View(NamedTuple):
 def views(problem: Problem, at: Placement | None) -> list[View]:
     """q, k, v and out. Those not placed yet are taken to be aligned, as new arrays are."""
     queries, keys = (problem.batch, problem.heads, problem.q_len), (problem.batch, problem.kv_heads, problem.kv_len)
+    if problem.page_size:
+        keys = problem.pages, problem.kv_heads, problem.page_size
     shapes = (*queries, problem.dim), (*keys, problem.dim), (*keys, problem.v_dim), (*queries, problem.v_dim)
-    sizes = [problem.dtype.itemsize] * 3 + [problem.out_dtype.itemsize]
+    sizes = problem.item_sizes
     places = list(zip(at.addresses, at.strides, strict=False)) if at else []
     places += [(0, (16, 16, 16, size)) for size in sizes[len(places) :]]
     return [View(*place, shape, size) for place, shape, size in zip(places, shapes, sizes, strict=True)]

@@ -1,6 +1,5 @@
 """Trace a call's options and functions into a `Variant`, which decides the code, and the arguments that it reads."""
 
-import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -52,8 +51,8 @@ def attach(problem: Problem, operands: Operands, options: Options) -> tuple[Prob
     if problem.may_be_right_padded and any(at[2].index in step.operands for step in tape.steps):
         refuse_right_padding()
     dropout_word = dropout.add_arguments(tape, options.dropout, options.seed) if options.dropout else None
-    problem = _with_variant(
-        problem,
+    variant = _variant(
+        problem.sum_dtype,
         tuple(tape.steps),
         None if score is None else score.index,
         None if visible is None else visible.index,
@@ -63,7 +62,7 @@ def attach(problem: Problem, operands: Operands, options: Options) -> tuple[Prob
         options.mask is not None,
         options.sinks is not None,
     )
-    return problem, operands._replace(
+    return problem.but(variant=variant), operands._replace(
         mask=options.mask,
         bias=options.bias,
         sinks=options.sinks,
@@ -126,11 +125,6 @@ def _visible(tape: Tape, options: Options, at: list[Any]) -> Any:
         if tests[-1].type != BOOL:
             raise TypeError("mask_mod must return a boolean, True to keep a key, as `kv_pos <= q_pos` does")
     return functools.reduce(lambda a, b: a & b, tests) if tests else None
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_variant(problem: Problem, *trace: Any) -> Problem:
-    return dataclasses.replace(problem, variant=_variant(problem.sum_dtype, *trace))
 
 
 @functools.cache

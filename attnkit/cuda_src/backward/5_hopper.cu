@@ -52,13 +52,7 @@ INLINE void scout(Shared& shared, const Params& p, const Backward& b, const Sche
   Ring announcements(shared.jobs, shared.job_barriers), jobs(shared.jobs, shared.job_barriers);
   Ring steps(shared.steps, shared.step_barriers);
   for (bool first = true;; first = false) {
-    if (lane() == 0)
-      announcements.write([&](Job& job, ptx::Barrier& filled) {
-        schedule.draw<BLOCK_OWN, OWN>(job, p, first);
-        filled.arrive();
-      });
-    __syncwarp();
-    Job job = jobs.take();
+    Job job = schedule.announce<BLOCK_OWN, OWN>(announcements, jobs, p, first);
     if (!job.exists) return;
 
     Steps<BLOCK_WALKED> walk(p, job.item);

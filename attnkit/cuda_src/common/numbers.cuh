@@ -4,6 +4,7 @@
 
 using float64 = double;
 using float32 = float;
+using int8 = signed char;  // of an 8-bit cache
 
 struct float16 {
   u16 bits;

@@ -1,49 +1,28 @@
 // The argument of every attention kernel. gpu/params.py holds the host's copy.
-// Macros: ELEMENT, the dtype of q, k and v; OUTPUT, that of the result; BIAS, that of any bias; WORDS.
+// Macros: ELEMENT, the dtype of q, k and v; OUTPUT, that of the result; BIAS, that of any bias; WORDS;
+// PAGED, true if k and v lie in pages; STORED, their type there, which is ELEMENT or int8.
 #pragma once
-#include "common/numbers.cuh"
+#include "common/pages.cuh"
 
 using Element = ELEMENT;
 using Output = OUTPUT;
 using Bias = BIAS;
 using Sum = Arithmetic<Element>::type;
+using Stored = STORED;
+constexpr bool QUANTIZED = sizeof(Stored) == 1;
+
+#if PAGED
+using KeyTensor = PagedTensor<const Stored>;
+#else
+using KeyTensor = Tensor<const Element>;
+#endif
 
 // Where a running maximum starts. It is finite, so that a row with no visible key never meets inf - inf.
 constexpr Sum LOWEST = Arithmetic<Element>::lowest;
 
-// One head of one sequence. Strides count elements, in 64 bits: an array may hold more than 2^31.
-template <class T> struct Matrix {
-  T* data;
-  i64 row_stride, column_stride;
-
-  INLINE T& operator()(int row, int column) const { return data[row * row_stride + column * column_stride]; }
-  INLINE Matrix from(int row, int column) const { return {&(*this)(row, column), row_stride, column_stride}; }
-};
-
-template <class T> struct Tensor {
-  T* data;
-  i64 batch_stride, head_stride, row_stride, column_stride;
-
-  INLINE Matrix<T> of(int batch, int head) const {
-    return {data + batch * batch_stride + head * head_stride, row_stride, column_stride};
-  }
-};
-
-INLINE int clamp(i64 x, int least, int most) { return min(max(x, i64(least)), i64(most)); }
-
-// What tells the sequences apart, for the queries or for the keys.
-struct Side {
-  const i64 *offsets, *lengths, *cuts;  // each may be null. The host may not have seen them, so they are clamped.
-  i64 offset;
-
-  INLINE int position(int sequence) const {
-    return offset + (offsets ? clamp(offsets[sequence], -(1 << 30), 1 << 30) : 0);
-  }
-  INLINE int start(int sequence, int rows) const { return cuts && sequence ? clamp(cuts[sequence], 0, rows) : 0; }
-};
-
 struct Params {
-  Tensor<const Element> q, k, v;
+  Tensor<const Element> q;
+  KeyTensor k, v;
   Tensor<Output> out;
   Tensor<const Bias> bias;
   Tensor<const u8> mask;

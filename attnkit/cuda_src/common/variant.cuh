@@ -44,5 +44,15 @@ struct NoDerivative {
 
 #include "generated/variant.cuh"
 
+// Of the same tile in `heads` heads, from that of `first` on.
+INLINE Coverage coverage_in_heads(const Params& p, Pair first, Pair last, int heads) {
+  Coverage found{true, false};
+  for (int i = 0; i < heads; ++i, ++first.head) {
+    const Coverage one = Variant::coverage(p, first, last);
+    found = {found.all && one.all, found.some || one.some};
+  }
+  return found;
+}
+
 INLINE bool causally_visible(Pair at) { return !CAUSAL || at.kv_pos <= at.q_pos; }
 INLINE Sum apply_causal_mask(Sum score, Pair at) { return causally_visible(at) ? score : minus_infinity(); }

@@ -10,7 +10,8 @@ struct Block {
 };
 
 // A whole warp walks together. An item that sees nothing still gets one block, which its masks then hide.
-template <int Size, Axis Along = KEYS> struct Walk {
+// With `WholeGroup`, the item stands for all the query heads that share its key head.
+template <int Size, Axis Along = KEYS, bool WholeGroup = false> struct Walk {
   int from;                 // the start of the latest block, or of the 32 blocks that the two masks below are for
   u32 seen = 0, whole = 0;  // a bit per block
 
@@ -40,9 +41,9 @@ template <int Size, Axis Along = KEYS> struct Walk {
       from += WARP * Size;
       const int start = from + (threadIdx.y * blockDim.x + threadIdx.x) % WARP * Size, limit = item.end(Along) - 1;
       const int first = min(start, limit), last = min(start + Size - 1, limit);
-      const Coverage tile =
-          Along == KEYS ? Variant::coverage(p, item.pair(max(item.q_begin, 0), first), item.pair(item.q_end - 1, last))
-                        : Variant::coverage(p, item.pair(first, item.kv_begin), item.pair(last, item.kv_end - 1));
+      const Pair near = Along == KEYS ? item.pair(max(item.q_begin, 0), first) : item.pair(first, item.kv_begin);
+      const Pair far = Along == KEYS ? item.pair(item.q_end - 1, last) : item.pair(last, item.kv_end - 1);
+      const Coverage tile = WholeGroup ? coverage_in_heads(p, near, far, p.group) : Variant::coverage(p, near, far);
       seen = __ballot_sync(ALL_LANES, start <= limit && tile.some);
       whole = __ballot_sync(ALL_LANES, tile.all);
     }

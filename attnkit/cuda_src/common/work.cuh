@@ -1,20 +1,10 @@
 // Which head and which rows a block works on. All of it is worked out on the device.
-// Macro: RAGGED, true if the sequences have lengths of their own or are packed.
+// Macros: RAGGED, true if the sequences have lengths of their own or are packed; LEAVES_DECODED, true if those with
+// few queries are left to the kernels in decode/.
 #pragma once
 #include "common/variant.cuh"
 
-// Where one sequence lies along an array's rows. Past its `length` and up to its `room` is padding.
-struct Rows {
-  int start, length, room;
-
-  Rows() = default;
-  INLINE Rows(const Side& side, int sequence, bool is_last, int rows)
-      : start(side.start(sequence, rows)), length(rows) {
-    if (side.cuts) length = max(side.start(sequence + 1, rows) - start, 0);
-    room = is_last ? rows - start : length;
-    if (side.lengths) length = clamp(side.lengths[sequence], 0, length);
-  }
-};
+constexpr int MAX_DECODED_QUERIES = 16;
 
 // One query head of one sequence. Queries and keys are counted from that sequence's first.
 struct Head {
@@ -32,9 +22,12 @@ struct Head {
       ragged_queries = Rows(p.queries, sequence, sequence + 1 == p.sequences, p.q_len);
       ragged_keys = Rows(p.keys, sequence, sequence + 1 == p.sequences, p.kv_len);
       if (p.aligns_ends) origin.q_pos += ragged_keys.length - ragged_queries.length;
+      if (LEAVES_DECODED && ragged_queries.length <= MAX_DECODED_QUERIES)
+        ragged_queries.length = ragged_queries.room = 0;
     }
   }
 
+  INLINE int kv_batch(const Params& p) const { return PAGED ? origin.batch - p.batch_origin : batch; }
   INLINE int q_start() const { return RAGGED ? ragged_queries.start : 0; }
   INLINE int kv_start() const { return RAGGED ? ragged_keys.start : 0; }
   INLINE int q_length(const Params& p) const { return RAGGED ? ragged_queries.length : p.q_len; }
@@ -42,10 +35,10 @@ struct Head {
   INLINE int q_room(const Params& p) const { return RAGGED ? ragged_queries.room : p.q_len; }
   INLINE int kv_room(const Params& p) const { return RAGGED ? ragged_keys.room : p.kv_len; }
 
-  INLINE auto q(const Params& p) const { return p.q.of(batch, head).from(q_start(), 0); }
-  INLINE auto k(const Params& p) const { return p.k.of(batch, kv_head).from(kv_start(), 0); }
-  INLINE auto v(const Params& p) const { return p.v.of(batch, kv_head).from(kv_start(), 0); }
-  INLINE auto out(const Params& p) const { return p.out.of(batch, head).from(q_start(), 0); }
+  INLINE auto q(const Params& p) const { return p.q.of(batch, head, q_start()); }
+  INLINE auto k(const Params& p) const { return p.k.of(kv_batch(p), kv_head, kv_start()); }
+  INLINE auto v(const Params& p) const { return p.v.of(kv_batch(p), kv_head, kv_start()); }
+  INLINE auto out(const Params& p) const { return p.out.of(batch, head, q_start()); }
   INLINE auto bias(const Params& p) const { return p.bias.of(batch, head).from(q_start(), kv_start()); }
   INLINE auto mask(const Params& p) const { return p.mask.of(batch, head).from(q_start(), kv_start()); }
 
@@ -53,6 +46,8 @@ struct Head {
   INLINE i64 row_index(const Params& p, int query) const {
     return (i64(batch) * p.heads + head) * p.q_len + q_start() + query;
   }
+
+  INLINE void move_by(int heads) { head += heads, origin.head += heads; }
 
   INLINE Pair pair(int query, int key) const {
     return {origin.batch, origin.head, origin.q_pos + query, origin.kv_pos + key};

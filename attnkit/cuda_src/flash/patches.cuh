@@ -19,14 +19,16 @@ template <int Rows, int Columns> struct Tile {
   INLINE Sum& operator()(int row, int column) { return fours[row][column / 4].at[column % 4]; }
 
   // The whole block copies factor * source[first_row:row_end, first_column:column_end], padded with zeros.
-  INLINE void load(Matrix<const Element> source, int first_row, int row_end, int first_column, int column_end,
-                   Sum factor = 1) {
+  template <class Source>
+  INLINE void load(Source source, int first_row, int row_end, int first_column, int column_end, Sum factor = 1) {
     constexpr int STEP = SIDE * SIDE / Columns;
     const int thread = threadIdx.y * SIDE + threadIdx.x, top = thread / Columns, column = thread % Columns;
     const int rows = first_column + column < column_end ? row_end - first_row : 0;
     const Element* next = &source(first_row + top, first_column + column);
-    UNROLL for (int down = 0; down < Rows; down += STEP, next += STEP * source.row_stride)
+    UNROLL for (int down = 0; down < Rows; down += STEP, next += STEP * source.row_stride) {
+      if constexpr (Source::is_paged) next = &source(first_row + top + down, first_column + column);
       (*this)(top + down, column) = 0 <= first_row + top + down && top + down < rows ? factor * *next : 0;
+    }
   }
 };
 

@@ -4,10 +4,11 @@
 // only a running maximum, sum and output per row. When a maximum grows, the other two are scaled down to
 // match. Each thread holds a patch of scores in registers, so an operand it loads is used several times.
 // Next limit: the ordinary cores, one multiply-add per thread at a time, while the tensor cores stand idle.
-#include "common/walk.cuh"
+#include "common/pair_score.cuh"
 #include "common/reduce.cuh"
 #include "common/row_end.cuh"
 #include "common/shared_memory.cuh"
+#include "common/walk.cuh"
 #include "flash/patches.cuh"
 
 constexpr int ROWS = BLOCK_Q / SIDE, COLUMNS = BLOCK_KV / SIDE;  // of a thread's patch of scores
@@ -30,15 +31,6 @@ struct Totals {
   Four out[V_SLICES][ROWS];
 };
 
-// The final score of one pair, which is -inf if it is hidden.
-INLINE Sum score_of(Sum dot, const Params& p, const WorkItem& item, int query, int key, bool block_is_whole) {
-  if (query >= item.q_end || key >= item.kv_end) return minus_infinity();
-  const Pair at = item.pair(query, key);
-  if (!block_is_whole && !Variant::visible(p, at, !HAS_MASK || item.mask(p)(query, key))) return minus_infinity();
-  const Sum bias = HAS_BIAS ? Sum(item.bias(p)(query, key)) : 0;
-  return apply_causal_mask(Variant::score(p, at, rounded_product(p.score_scale, dot), bias), at);
-}
-
 // One step of the algorithm: takes a block of keys into the totals.
 INLINE void attend_block(Totals& totals, const Params& p, const WorkItem& item, Block block, Shared& shared) {
   const int first_key = block.first;
@@ -56,7 +48,7 @@ INLINE void attend_block(Totals& totals, const Params& p, const WorkItem& item, 
     Sum new_max = totals.row_max[r];
     UNROLL for (int c = 0; c < COLUMNS; ++c) {
       const int key = first_key + patch_column(c);
-      scores[r][c] = score_of(scores[r][c], p, item, item.q_begin + my_row(r), key, block.whole);
+      scores[r][c] = score_of(scores[r][c], p.score_scale, p, item, item.q_begin + my_row(r), key, block.whole);
       new_max = fmax(new_max, scores[r][c]);
     }
     new_max = max_across<SIDE>(new_max);

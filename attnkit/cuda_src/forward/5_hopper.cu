@@ -45,28 +45,19 @@ NEEDS_SHARED_MEMORY(Shared)
 
 // Draws work items and loads their tiles, in the order in which the consumers need them: k runs one block
 // ahead of v.
-INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, const Source& q, const Source& k,
-                    const Source& v) {
-  // Thread 0 announces each job, and the loading warps then take it as the consumers do.
+INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, const Source& q, const KeySource& k,
+                    const KeySource& v) {
   Ring announcements(shared.jobs, shared.job_barriers), jobs(shared.jobs, shared.job_barriers);
   Ring blocks(shared.blocks, shared.block_barriers);
   Ring k_ring(shared.k, shared.k_barriers);
   Ring v_ring(shared.v, shared.v_barriers);
 
-  auto next_job = [&](bool first) {
-    if (threadIdx.x == 0)
-      announcements.write([&](Job& job, ptx::Barrier& filled) {
-        schedule.draw<BLOCK_Q>(job, p, first);
-        filled.arrive();
-      });
-    __syncwarp();
-    return jobs.take();
-  };
-  auto load = [](auto& ring, const Source& source, Stretch of, int first_row) {
+  auto next_job = [&](bool first) { return schedule.announce<BLOCK_Q>(announcements, jobs, p, first); };
+  auto load = [](auto& ring, const auto& source, Stretch of, int first_row) {
     ring.write([&](auto& tile, ptx::Barrier& filled) { Loader::load(tile, filled, source, of, first_row); });
   };
   auto load_values = [&](const WorkItem& item, int first_key) {
-    load(v_ring, v, {item.batch, item.kv_head, item.kv_start(), item.kv_length(p)}, first_key);
+    load(v_ring, v, {item.kv_batch(p), item.kv_head, item.kv_start(), item.kv_length(p)}, first_key);
   };
   auto load_next_keys = [&](Walk<BLOCK_KV>& walk, const WorkItem& item) {
     const Block block = walk.next(p, item);
@@ -79,7 +70,7 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
       __syncwarp();
     }
     // Keys past the sequence's end need no zeros, since their scores are replaced.
-    load(k_ring, k, {item.batch, item.kv_head, item.kv_start(), p.kv_len - item.kv_start()}, block.first);
+    load(k_ring, k, {item.kv_batch(p), item.kv_head, item.kv_start(), p.kv_len - item.kv_start()}, block.first);
     return block;
   };
 

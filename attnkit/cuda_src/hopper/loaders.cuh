@@ -6,11 +6,13 @@
 #include "ptx/tma.cuh"
 
 // One of q, k and v.
-struct Source {
+template <class Array> struct SourceOf {
   const ptx::TensorMap& map;
-  const Tensor<const Element>& tensor;
+  const Array& tensor;
   int columns;
 };
+using Source = SourceOf<Tensor<const Element>>;
+using KeySource = SourceOf<KeyTensor>;
 
 // One head of one sequence in it.
 struct Stretch {
@@ -18,11 +20,11 @@ struct Stretch {
 };
 
 // An aligned group of `Threads` threads copies `Bytes` at a time, and waits until wgmma could see what it wrote.
-template <int Threads, int Bytes, int Rows, int Columns>
+template <int Threads, int Bytes, int Rows, int Columns, class Source>
 INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, Stretch of, int first_row) {
   // The threads cover a multiple of 8 rows, so that each keeps its place in the swizzle as it goes down.
   constexpr int PIECE = Bytes / sizeof(Element), ACROSS = Threads == WARP ? 4 : 8, ROWS_AT_ONCE = Threads / ACROSS;
-  const auto matrix = source.tensor.of(of.batch, of.head).from(of.start, 0);
+  const auto matrix = source.tensor.of(of.batch, of.head, of.start);
   NO_UNROLL for (u32 column = threadIdx.x % ACROSS * PIECE; column < Columns; column += ACROSS * PIECE) {
     const u32 top = threadIdx.x % Threads / ACROSS, rows = column < source.columns ? of.length : 0;
     const Element* from = &matrix(first_row + top, column);
@@ -31,6 +33,7 @@ INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, Stretc
 #pragma unroll(Bytes == 2 ? 8 : 1)
     for (int down = 0; down < Rows; down += ROWS_AT_ONCE) {
       const bool inside = first_row + top + down < rows;  // unsigned, so a negative row is outside too
+      if constexpr (matrix.is_paged) from = &matrix(first_row + top + down, column);
       ptx::copy_or_zero<Bytes>(to, from, inside);
       from += ROWS_AT_ONCE * matrix.row_stride;
       to += ROWS_AT_ONCE * PANEL_COLUMNS;
@@ -42,7 +45,7 @@ INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, Stretc
 
 // For strides and alignments that the copy engine refuses, where each tile has one warp to fill it.
 template <int Bytes> struct WarpLoader {
-  template <class Tile>
+  template <class Tile, class Source>
   static INLINE void load(Tile& tile, ptx::Barrier& filled, const Source& source, Stretch of, int first_row) {
     gather<WARP, Bytes>(tile, source, of, first_row);
     __syncwarp();
@@ -66,13 +69,29 @@ struct TmaLoader {
         ptx::copy_box(tile.panels[panel], source.map, panel * PANEL_COLUMNS, row, of.head, of.batch, filled);
     }
   }
+
+  // From pages, a box is the most rows that divide both a page and a tile, and the lanes each ask for one.
+  template <int Rows, int Columns>
+  static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Barrier& filled,
+                          const SourceOf<PagedTensor<const Element>>& source, Stretch of, int first_row) {
+    if (first_row + Rows > of.length) return WarpLoader<16>::load(tile, filled, source, of, first_row);
+    if (ptx::elected()) filled.arrive_expecting(sizeof(tile));
+    __syncwarp();
+    const int either = source.tensor.table.page_size | Rows, box_rows = either & -either;
+    if (const int down = lane() * box_rows; down < Rows) {
+      const auto at = source.tensor.table.find(of.batch, first_row + down);
+      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
+        ptx::copy_box(tile.panels[panel][down], source.map, panel * PANEL_COLUMNS, at.row, of.head, at.page, filled);
+    }
+    __syncwarp();
+  }
 };
 
 // Where the copy engine refuses and all tiles are filled in turn, the whole warpgroup copies.
 template <int Bytes> struct GatherLoader {
   static constexpr int WARPS = 4, SIGNALLING_THREADS = WARPS * WARP, REGISTERS = 56;
 
-  template <class Tile>
+  template <class Tile, class Source>
   static INLINE void load(Tile& tile, ptx::Barrier& filled, const Source& source, Stretch of, int first_row) {
     gather<SIGNALLING_THREADS, Bytes>(tile, source, of, first_row);
     filled.arrive();

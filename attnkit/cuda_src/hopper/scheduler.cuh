@@ -1,6 +1,7 @@
 // Persistent scheduling: one block per multiprocessor, each drawing numbered work items until none is left.
 #pragma once
 #include "common/order.cuh"
+#include "hopper/pipeline.cuh"
 
 struct Job {
   WorkItem item;
@@ -23,5 +24,17 @@ struct Schedule {
       job.exists = number < count;
       if (job.exists) job.item = order.item<Size, Along>(p, number);
     } while (RAGGED && !first && job.exists && is_spare(job.item));  // packed sequences are given tiles to spare
+  }
+
+  // Thread 0 draws, and its warp then takes the job as all the others do.
+  template <int Size, Axis Along = QUERIES>
+  INLINE Job announce(Ring<Job, 2>& writing, Ring<Job, 2>& reading, const Params& p, bool first) const {
+    if (threadIdx.x == 0)
+      writing.write([&](Job& job, ptx::Barrier& filled) {
+        draw<Size, Along>(job, p, first);
+        filled.arrive();
+      });
+    __syncwarp();
+    return reading.take();
   }
 };

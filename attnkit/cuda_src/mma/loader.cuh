@@ -15,9 +15,8 @@ template <class Tile> INLINE auto& own_piece(Tile& tile, int down, int panel) {
 }
 
 // Starts tile = source[first_row:row_end, :columns], with zeros around it: 0 times a stale NaN in v would be NaN.
-template <int Rows, int Columns>
-INLINE void start_loading(SharedTile<Rows, Columns>& tile, Matrix<const Element> source, int first_row, int row_end,
-                          int columns) {
+template <int Rows, int Columns, class Source>
+INLINE void start_loading(SharedTile<Rows, Columns>& tile, Source source, int first_row, int row_end, int columns) {
   constexpr int COPY = COPY_BYTES / sizeof(Element);
   if constexpr (COPY > 1) source.column_stride = 1;
   const int top = first_row + own_row();
@@ -25,7 +24,8 @@ INLINE void start_loading(SharedTile<Rows, Columns>& tile, Matrix<const Element>
 #pragma unroll(COPY == PIECE ? Rows : 1)
   for (int down = 0; down < Rows; down += ROWS_AT_ONCE) {
     if (Rows % ROWS_AT_ONCE && down + own_row() >= Rows) break;
-    const Element* row = &source(top, own_column()) + down * source.row_stride;
+    const Element* row =
+        Source::is_paged ? &source(top + down, own_column()) : &source(top, own_column()) + down * source.row_stride;
     const bool row_exists = u32(top + down) < u32(row_end);  // a negative row does not
     UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
       UNROLL for (int i = 0; i < PIECE; i += COPY) {

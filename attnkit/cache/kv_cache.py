@@ -1,0 +1,256 @@
+"""The public face of the KV cache: it checks arguments, and leaves the rest to a store."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attnkit import api, arrays, cuda_runtime
+from attnkit.arguments import Call, check_call, four_axes
+from attnkit.arrays import DTYPES, Array, to_numpy
+from attnkit.cache.ledger import FAILED, FREE_COUNT, Ledger, Limits, PageCopy
+from attnkit.cache.pool import Pool
+from attnkit.cache.store import GpuStore, HostStore
+from attnkit.cache.tokens import check_like_cache, check_tokens
+from attnkit.checks import check_flag, check_integer, is_integer
+from attnkit.options import check_window
+from attnkit.problem import MAX_DIM, MAX_LENGTH
+from attnkit.stage_base import Stage
+
+_MOST_ENTRIES = 2**28  # of the page table
+_OWN_OPTIONS = ("kv_lengths", "kv_offset", "page_table", "cu_seqlens_k")
+_NOT_WITH_A_WINDOW = ("mask", "bias", "q_offset")
+
+
+class KVCache:
+    """The keys and values of one layer, for sequences numbered from 0, in a pool of pages that they share.
+
+    Args:
+        sequences, kv_heads, dim, v_dim: the sizes. `v_dim` is `dim` by default.
+        max_length: the most tokens of a sequence. With a window, it must hold that and the longest append.
+        dtype: of the queries, keys and values.
+        device: "cpu" for NumPy arrays, or "gpu" for CuPy arrays on the current GPU.
+        pages, page_size: the pool, and the tokens in a page. By default every sequence can reach `max_length`.
+        window: `(left, right)`, as for `attention`. Pages that it has left behind are recycled.
+        quantized: store 8 bits for each number, with a scale for each token and head.
+    """
+
+    def __init__(
+        self,
+        sequences: int,
+        kv_heads: int,
+        dim: int,
+        max_length: int,
+        *,
+        v_dim: int | None = None,
+        dtype: Any = "float32",
+        device: str = "cpu",
+        pages: int | None = None,
+        page_size: int = 16,
+        window: tuple[int | None, int | None] | None = None,
+        quantized: bool = False,
+    ) -> None:
+        self._count = check_integer("sequences", sequences, 1, _MOST_ENTRIES)
+        kv_heads = check_integer("kv_heads", kv_heads, 1, 2**16)
+        dims = (
+            check_integer("dim", dim, 1, MAX_DIM),
+            check_integer("v_dim", dim if v_dim is None else v_dim, 1, MAX_DIM),
+        )
+        self._sizes, self._dtype = (kv_heads, *dims), _check_dtype(dtype, check_flag("quantized", quantized))
+        self._window = None if window is None else check_window(window)
+        limits = _check_limits(self._count, max_length, page_size, self._window[0] if self._window else None)
+        pages = self._count * limits.width if pages is None else check_integer("pages", pages, 1, MAX_LENGTH)
+        if device not in ("cpu", "gpu"):
+            raise ValueError(f"device must be 'cpu' or 'gpu', got {device!r}")
+
+        pools = [Pool.empty(device, (pages, kv_heads, limits.page_size), size, self._dtype, quantized) for size in dims]
+        self._store = (HostStore if device == "cpu" else GpuStore)(
+            Ledger.empty(self._count, pages, limits), limits, pools
+        )
+        self._gpu_id = arrays.gpu_of(pools[0].pages)
+        self._last_rows, self._last_was_padded = 0, False  # of the last append
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each sequence so far, recycled ones included."""
+        with cuda_runtime.using(self._gpu_id):
+            known = self._store.known()
+        return known.starts + known.lengths
+
+    @property
+    def free_pages(self) -> int:
+        return self._status(FREE_COUNT)
+
+    @property
+    def append_failed(self) -> bool:
+        """Whether an append in a replayed graph has been refused. Set it to False to clear it."""
+        return bool(self._status(FAILED))
+
+    @append_failed.setter
+    def append_failed(self, value: bool) -> None:
+        self._store.ledger.status[FAILED] = int(check_flag("append_failed", value))
+
+    def append(
+        self,
+        k: Array,
+        v: Array,
+        *,
+        sequences: Any = None,
+        lengths: Array | None = None,
+        cu_seqlens: Array | None = None,
+        layout: str = "bhld",
+    ) -> None:
+        """Add tokens to all the sequences, or to those listed. If it raises, the cache is as it was.
+
+        `k` and `v` are (sequences, kv_heads, tokens, dim), and `lengths` says how many tokens of each to take. With
+        `cu_seqlens` they are packed, as (kv_heads, total, dim).
+        """
+        k, v = (check_like_cache(name, x, self._dtype, self._gpu_id) for name, x in (("k", k), ("v", v)))
+        targets = self._targets(sequences)
+        count = self._count if targets is None else targets.size
+        with cuda_runtime.using(self._gpu_id):
+            lengths, cu_seqlens = (self._to_check(x) for x in (lengths, cu_seqlens))
+            tokens = check_tokens(k, v, lengths, cu_seqlens, layout, (count, *self._sizes))
+            if count:
+                self._store.append(targets, tokens)
+        self._last_rows, self._last_was_padded = tokens.rows, lengths is not None
+
+    def attend(
+        self,
+        q: Array,
+        *,
+        sequences: Any = None,
+        causal: bool = True,
+        stage: str | Stage | None = None,
+        return_lse: bool = False,
+        out: Array | None = None,
+        **options: Any,
+    ) -> Any:
+        """`attnkit.attention` for the last tokens of all the sequences, or of those listed.
+
+        It takes the same options, less those that say where the keys are. It is causal by default.
+        """
+        q, targets = check_like_cache("q", q, self._dtype, self._gpu_id), self._targets(sequences)
+        self._check_options(options)
+        ledger, pools, recycles = self._store.ledger, self._store.pools, self._store.limits.window is not None
+        with cuda_runtime.using(self._gpu_id):
+            placing = [ledger.table, ledger.lengths, ledger.starts][: 2 + recycles]
+            placing = placing if targets is None else self._store.select(targets, *placing)
+            self._check_count(q, len(placing[0]), options)
+            options |= zip(("page_table", "kv_lengths", "kv_offset"), placing, strict=False)
+            k, v = (four_axes(pool.pages, options.get("layout", "bhld")) for pool in pools)
+            scales = None if pools[0].scales is None else (pools[0].scales, pools[1].scales)
+            call = check_call(q, k, v, scales, causal=causal, **options)
+            self._check_positions(call, targets, options)
+        return api.run(call, stage, return_lse, out)
+
+    def read(self, sequence: int) -> tuple[Array, Array]:
+        """Copies of the keys and values that a sequence still holds, as `attend` sees them: (kv_heads, tokens, dim)."""
+        sequence, store = self._sequence("sequence", sequence), self._store
+        with cuda_runtime.using(self._gpu_id):
+            length = int(store.known().lengths[sequence])
+            pages = store.ledger.table[sequence, : -(-length // store.limits.page_size)]
+            k, v = (pool.read(pages, length, self._dtype) for pool in store.pools)
+        return k, v
+
+    def truncate(self, sequence: int, length: int) -> None:
+        """Keep a sequence's first `length` tokens."""
+        sequence = self._sequence("sequence", sequence)
+        if not is_integer(length):
+            raise TypeError(f"length must be an integer, got {length!r}")
+        self._edit(lambda ledger: ledger.truncate(sequence, int(length), self._store.limits))
+
+    def free(self, sequence: int) -> None:
+        """Empty a sequence, so that it can start again and its pages can be reused."""
+        self.truncate(sequence, 0)
+
+    def fork(self, source: int, target: int) -> None:
+        """Make the empty sequence `target` a copy of `source`. They share its whole pages."""
+        source, target = self._sequence("source", source), self._sequence("target", target)
+        self._edit(lambda ledger: ledger.fork(source, target, self._store.limits))
+
+    def _edit(self, edit: Callable[[Ledger], PageCopy]) -> None:
+        with cuda_runtime.using(self._gpu_id), self._store.editing() as ledger:
+            if copy := edit(ledger):
+                for pool in self._store.pools:
+                    pool.copy_page(*copy)
+
+    def _status(self, index: int) -> int:
+        with cuda_runtime.using(self._gpu_id):
+            return int(self._store.download(self._store.ledger.status)[index])
+
+    def _sequence(self, name: str, value: Any) -> int:
+        return check_integer(name, value, 0, self._count - 1)
+
+    def _targets(self, listed: Any) -> np.ndarray | None:
+        if listed is None:
+            return None
+        if not isinstance(listed, (list, tuple, range, np.ndarray)) or np.ndim(listed) != 1:
+            raise TypeError(f"sequences must be a list of sequence numbers, on the host; got {listed!r}")
+        numbers = [self._sequence("each of sequences", number) for number in listed]
+        if len(set(numbers)) < len(numbers):
+            raise ValueError(f"sequences must all differ, got {numbers}")
+        return np.array(numbers, np.int64)
+
+    def _to_check(self, integers: Any) -> Any:
+        """Outside a graph a bad length must raise, so it is read back."""
+        if not hasattr(integers, "__dlpack_device__") or isinstance(integers, np.generic) or self._store.is_capturing():
+            return integers
+        return to_numpy(arrays.as_array("lengths", integers))
+
+    def _check_options(self, options: dict[str, Any]) -> None:
+        for name in _OWN_OPTIONS:
+            if name in options:
+                raise TypeError(f"attend takes no {name}: the cache knows where its keys are")
+        if options.get("window") is None and self._window:
+            options["window"] = self._window
+        if (kept := self._store.limits.window) is None:
+            return
+        if (left := check_window(options["window"])[0]) is None or left > kept:
+            raise ValueError(f"the cache keeps {kept} keys before a query, too few for window={options['window']}")
+        for name in _NOT_WITH_A_WINDOW:
+            if options.get(name) is not None:
+                raise ValueError(f"a cache that recycles its keys takes no {name}; use mask_mod or score_mod")
+
+    def _check_count(self, q: Array, count: int, options: dict[str, Any]) -> None:
+        if options.get("cu_seqlens_q") is None and (q.shape[0] if q.ndim == 4 else 1) != count:
+            raise ValueError(f"q must have a batch of {count}, or sequences= must say whose it is; got shape {q.shape}")
+
+    def _check_positions(self, call: Call, targets: np.ndarray | None, options: dict[str, Any]) -> None:
+        problem, operands, window = call.problem, call.operands, self._store.limits.window
+        placed = problem.packed or operands.q_lengths is not None or options.get("q_offset") is not None
+        if not placed and self._last_was_padded and problem.q_len == self._last_rows > 1:
+            raise ValueError(
+                "the last append was padded, so q seems to be too. Pass its lengths as q_lengths, or every row of q "
+                "would count as one of the last tokens"
+            )
+        if window is None:
+            return
+        if self._store.is_capturing():
+            reaches_back = problem.q_len > self._last_rows
+        else:
+            known, chosen = self._store.known(), slice(None) if targets is None else targets
+            queries = problem.locate(operands._replace(kv_lengths=None, kv_offsets=None)).q_length
+            reaches_back = (
+                (known.starts[chosen] > 0) & (known.lengths[chosen] < queries + window) & (queries > 0)
+            ).any()
+        if reaches_back:
+            raise ValueError("some of these queries need keys that have been recycled; attend after each append")
+
+
+def _check_dtype(value: Any, quantized: bool) -> np.dtype:
+    dtype = DTYPES.get(value) if isinstance(value, str) else np.dtype(value)
+    allowed = {name: each for name, each in DTYPES.items() if not (quantized and name == "float64")}
+    if dtype is None or dtype not in allowed.values():
+        raise TypeError(f"dtype must be one of {', '.join(allowed)}; got {value!r}")
+    return dtype
+
+
+def _check_limits(count: int, max_length: Any, page_size: Any, window: int | None) -> Limits:
+    page_size = check_integer("page_size", page_size, 1, MAX_LENGTH // 4)
+    limits = Limits(page_size, check_integer("max_length", max_length, 1, MAX_LENGTH // 2), window)
+    if window is not None and window >= max_length:
+        raise ValueError(f"max_length must hold the window's {window} keys and the longest append; got {max_length}")
+    if count * limits.width > _MOST_ENTRIES:
+        raise ValueError(f"sequences * max_length / page_size must be at most {_MOST_ENTRIES}; use larger pages")
+    return limits

@@ -1,0 +1,143 @@
+"""Which pages each sequence holds.
+
+The arrays lie with the cache, so that a replayed graph can append without the host. The methods need them on the host.
+A sequence's last page is its own unless it is full, so an append never has to copy one.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from attnkit.arrays import Array
+from attnkit.problem import MAX_OFFSET
+from attnkit.sizes import ceil_div
+
+FREE_COUNT, REFUSED, FAILED = range(3)  # in `status`: the GPU refused its last append, or any so far
+PageCopy = tuple[int, int] | None  # from and to
+
+
+class Limits(NamedTuple):
+    page_size: int
+    max_length: int
+    window: int | None  # the keys before a query that it may see
+
+    @property
+    def width(self) -> int:
+        """The most pages of one sequence. Under a window, the first may be partly stale."""
+        return ceil_div(self.max_length, self.page_size) + (self.window is not None)
+
+
+class Change(NamedTuple):
+    """What an append does to each sequence that gets tokens. The last three count pages."""
+
+    targets: np.ndarray
+    tokens: np.ndarray
+    held: np.ndarray
+    dropped: np.ndarray
+    added: np.ndarray
+
+
+class Ledger(NamedTuple):
+    status: Array
+    starts: Array  # the position of each sequence's first token that has not been recycled
+    lengths: Array  # counted from there
+    table: Array = None
+    holders: Array = None  # for each page, the number of sequences that have it
+    free_pages: Array = None  # a stack
+
+    @staticmethod
+    def empty(sequences: int, pages: int, limits: Limits) -> "Ledger":
+        return Ledger(
+            np.array([pages, 0, 0], np.int32),
+            np.zeros(sequences, np.int64),
+            np.zeros(sequences, np.int64),
+            np.zeros((sequences, limits.width), np.int32),
+            np.zeros(pages, np.int32),
+            np.arange(pages - 1, -1, -1, dtype=np.int32),
+        )
+
+    def pages_of(self, sequence: int, limits: Limits) -> np.ndarray:
+        return self.table[sequence, : ceil_div(self.lengths[sequence], limits.page_size)]
+
+    def change_for(self, targets: np.ndarray, tokens: np.ndarray, limits: Limits) -> Change:
+        """Raises if a sequence would grow too long. This and `advance` use only `starts` and `lengths`."""
+        targets, tokens, page_size = targets[tokens > 0], tokens[tokens > 0], limits.page_size
+        lengths = self.lengths[targets]
+        needed = lengths if limits.window is None else np.minimum(lengths, limits.window)
+        for before, most, name in (
+            (needed, limits.max_length, "max_length"),
+            (self.starts[targets] + lengths, MAX_OFFSET, "the limit on positions"),
+        ):
+            for i in (before + tokens > most).nonzero()[0]:
+                raise ValueError(
+                    f"sequence {targets[i]} has {before[i]} tokens, and {tokens[i]} more would pass {name}, {most}"
+                )
+        held = -(-lengths // page_size)
+        return Change(
+            targets, tokens, held, (lengths - needed) // page_size, -(-(lengths + tokens) // page_size) - held
+        )
+
+    def advance(self, change: Change, limits: Limits) -> None:
+        self.starts[change.targets] += change.dropped * limits.page_size
+        self.lengths[change.targets] += change.tokens - change.dropped * limits.page_size
+
+    def claim(self, change: Change, limits: Limits) -> None:
+        """Makes room for an append, or raises and changes nothing. cuda_src/cache/claim.cu is the same on the GPU."""
+        targets, _, held, dropped, added = change
+        if changing := np.flatnonzero(dropped + added).tolist():
+            stale = np.concatenate([self.table[targets[i], : dropped[i]] for i in changing])
+            self._release(stale, wanted=int(added.sum()))
+        for i in changing:
+            pages, kept = self.table[targets[i]], held[i] - dropped[i]
+            pages[:kept] = pages[dropped[i] : held[i]]
+            pages[kept : kept + added[i]] = self._take(added[i])
+        self.advance(change, limits)
+
+    def truncate(self, sequence: int, length: int, limits: Limits) -> PageCopy:
+        start, pages = int(self.starts[sequence]), self.pages_of(sequence, limits)
+        if length not in range((end := start + self.lengths[sequence]) + 1):
+            raise ValueError(f"length must be from 0 to {end}, which sequence {sequence} has; got {length}")
+        if length and start and length < (least := start + (limits.window or 0)):
+            raise ValueError(
+                f"sequence {sequence} has recycled its first {start} tokens, so to keep a whole window length must be "
+                f"0 or at least {least}; got {length}"
+            )
+        start = min(start, length)
+        whole, part = divmod(length - start, limits.page_size)
+        copies = bool(part and self.holders[pages[whole]] > 1)
+        self._release(pages[whole + (part > 0 and not copies) :], wanted=copies)
+        self.starts[sequence], self.lengths[sequence] = start, length - start
+        return self._own_copy(sequence, whole) if copies else None
+
+    def fork(self, source: int, target: int, limits: Limits) -> PageCopy:
+        if end := self.starts[target] + self.lengths[target]:
+            raise ValueError(f"the target of a fork must be empty, but sequence {target} has {end} tokens; free it")
+        pages, (whole, part) = self.pages_of(source, limits), divmod(self.lengths[source], limits.page_size)
+        self._release(pages[:0], wanted=int(part > 0))
+        self.table[target, : pages.size] = pages
+        self.holders[pages[:whole]] += 1
+        self.starts[target], self.lengths[target] = self.starts[source], self.lengths[source]
+        return self._own_copy(target, whole) if part else None
+
+    def _release(self, pages: np.ndarray, wanted: int) -> None:
+        """Lets go of `pages`, provided that `wanted` ones are then free."""
+        pages, counts = np.unique(pages, return_counts=True)
+        freed, top = pages[self.holders[pages] == counts], int(self.status[FREE_COUNT])
+        if wanted > top + freed.size:
+            raise ValueError(
+                f"the cache is full: this needs {wanted:d} more of its {self.holders.size} pages, and "
+                f"{top + freed.size} are free. Free a sequence, or make the cache with more pages"
+            )
+        self.holders[pages] -= counts
+        self.free_pages[top : top + freed.size] = freed[::-1]
+        self.status[FREE_COUNT] += freed.size
+
+    def _take(self, count: int) -> np.ndarray:
+        self.status[FREE_COUNT] -= count
+        pages = self.free_pages[self.status[FREE_COUNT] :][:count][::-1]
+        self.holders[pages] = 1
+        return pages
+
+    def _own_copy(self, sequence: int, entry: int) -> PageCopy:
+        shared, self.table[sequence, entry] = int(self.table[sequence, entry]), self._take(1)[0]
+        return shared, int(self.table[sequence, entry])

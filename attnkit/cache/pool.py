@@ -1,0 +1,52 @@
+"""The pages of a cache's keys, or of its values."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from attnkit import arrays
+from attnkit.arrays import Array
+from attnkit.sizes import round_up
+
+_LARGEST_CODE = 127
+
+
+class Pool(NamedTuple):
+    storage: Array  # (pages, kv_heads, page_size, columns). Slots that are not in use may hold anything.
+    scales: Array | None  # if that holds 8-bit codes, a float32 for each row
+    columns: int  # less the padding of codes, which a GPU copies 16 at a time
+
+    @staticmethod
+    def empty(device: str, rows: tuple[int, int, int], columns: int, dtype: np.dtype, quantized: bool) -> "Pool":
+        library = arrays.library(device)
+        if not quantized:
+            return Pool(library.empty((*rows, columns), dtype), None, columns)
+        return Pool(library.empty((*rows, round_up(columns, 16)), np.int8), library.empty(rows, np.float32), columns)
+
+    @property
+    def pages(self) -> Array:
+        return self.storage if self.storage.shape[3] == self.columns else self.storage[..., : self.columns]
+
+    def write(self, pages: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> None:
+        """On the host, from (tokens, kv_heads, columns). cuda_src/cache/write.cu gives the same bits."""
+        if self.scales is not None:
+            with np.errstate(all="ignore"):
+                tokens = tokens.astype(np.float32)
+                scales = self.scales[pages, :, rows] = np.abs(tokens).max(-1) / _LARGEST_CODE
+                steps = np.nan_to_num(tokens / scales[..., None], posinf=0, neginf=0)
+            tokens = np.rint(steps).clip(-_LARGEST_CODE, _LARGEST_CODE)
+        self.pages[pages, :, rows] = tokens
+
+    def read(self, pages: Array, length: int, dtype: np.dtype) -> Array:
+        """As (kv_heads, length, columns)."""
+        found = self.pages[pages]
+        if self.scales is not None:
+            with np.errstate(invalid="ignore", over="ignore"):
+                found = (found.astype(np.float32) * self.scales[pages][..., None]).astype(dtype)
+        count, heads, page_size, columns = found.shape
+        return found.swapaxes(0, 1).reshape(heads, count * page_size, columns)[:, :length]
+
+    def copy_page(self, source: int, target: int) -> None:
+        for array in (self.storage, self.scales):
+            if array is not None:
+                array[target] = array[source]

@@ -1,0 +1,108 @@
+"""A cache's ledger and pools, and how each device changes them. The arguments have been checked."""
+
+import contextlib
+from collections.abc import Iterator
+
+import numpy as np
+
+from attnkit import cuda_runtime, launch
+from attnkit.arrays import Array, to_numpy
+from attnkit.cache import gpu
+from attnkit.cache.ledger import FREE_COUNT, Change, Ledger, Limits
+from attnkit.cache.pool import Pool
+from attnkit.cache.tokens import Tokens
+from attnkit.gpu import staging
+
+
+class HostStore:
+    def __init__(self, ledger: Ledger, limits: Limits, pools: list[Pool]) -> None:
+        self.ledger, self.limits, self.pools = ledger, limits, pools
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def download(self, array: Array) -> np.ndarray:
+        return array
+
+    def known(self) -> Ledger:
+        """On the host. Only its `starts` and `lengths` can be relied on."""
+        return self.ledger
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Ledger]:
+        yield self.ledger
+
+    def select(self, targets: np.ndarray, *per_sequence: Array) -> list[Array]:
+        return [array[targets] for array in per_sequence]
+
+    def append(self, targets: np.ndarray | None, tokens: Tokens) -> None:
+        ledger, counts = self.ledger, tokens.counts()
+        targets = np.arange(tokens.sequences) if targets is None else targets
+        ledger.claim(ledger.change_for(targets, counts, self.limits), self.limits)
+        entry = np.arange(tokens.sequences).repeat(counts)
+        token, sequence = np.arange(entry.size) - (counts.cumsum() - counts)[entry], targets[entry]
+        column, row = np.divmod(ledger.lengths[sequence] - counts[entry] + token, self.limits.page_size)
+        if tokens.cuts is not None:
+            entry, token = 0 * entry, token + tokens.cuts.astype(np.int64)[entry]
+        for pool, source in zip(self.pools, tokens[:2], strict=True):
+            pool.write(ledger.table[sequence, column], row, source[entry, :, token])
+
+
+class GpuStore(HostStore):
+    """The ledger lies on the GPU. The host follows the lengths, so that it can refuse an append without waiting."""
+
+    def __init__(self, ledger: Ledger, limits: Limits, pools: list[Pool]) -> None:
+        super().__init__(Ledger(*map(cuda_runtime.cupy().asarray, ledger)), limits, pools)
+        self._was_captured = False  # then a replay may append at any time
+        self._remember(ledger)
+
+    def is_capturing(self) -> bool:
+        return cuda_runtime.is_capturing()
+
+    def known(self) -> Ledger:
+        if self._was_captured:
+            self._known = Ledger(*map(self.download, self.ledger[:3]))
+        return self._known
+
+    def download(self, array: Array) -> np.ndarray:
+        if self.is_capturing():
+            raise ValueError("only the append and attend of a KVCache can be captured in a graph")
+        return to_numpy(array)
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[Ledger]:
+        copy = Ledger(*map(self.download, self.ledger))
+        yield copy
+        for array, values in zip(self.ledger, copy, strict=True):
+            array.set(values)
+        self._remember(copy)
+
+    def select(self, targets: np.ndarray, *per_sequence: Array) -> list[Array]:
+        indices = staging.contiguous(targets, np.int64)
+        return [launch.kept_for_graphs(array.take(indices, 0)) for array in per_sequence]
+
+    def append(self, targets: np.ndarray | None, tokens: Tokens) -> None:
+        if self.is_capturing():
+            self._was_captured = True
+            return gpu.append(self.ledger, self.limits, self.pools, targets, tokens)
+        after = self.known()
+        change = after.change_for(
+            np.arange(tokens.sequences) if targets is None else targets, tokens.counts(), self.limits
+        )
+        if (taken := self._most_pages_taken(change)) <= after.status[FREE_COUNT]:
+            gpu.append(self.ledger, self.limits, self.pools, targets, tokens)
+            after.advance(change, self.limits)
+            after.status[FREE_COUNT] -= taken
+        else:
+            after = Ledger(*map(self.download, self.ledger))
+            after.claim(change, self.limits)  # a rehearsal, which raises if the cache is full
+            gpu.append(self.ledger, self.limits, self.pools, targets, tokens)
+            self._remember(after)
+
+    def _remember(self, ledger: Ledger) -> None:
+        """From here on, the count of free pages that the host keeps may be too low."""
+        self._known = Ledger(*ledger[:3])
+        self._shares_pages = bool((ledger.holders > 1).any())
+
+    def _most_pages_taken(self, change: Change) -> int:
+        return int(change.added.sum() - (0 if self._shares_pages else change.dropped.sum()))

@@ -1,0 +1,47 @@
+// Keys or values that lie in pages. These two stand in for Matrix and Tensor, so a loader need only ask for each row.
+#pragma once
+#include "common/tensors.cuh"
+
+struct PageTable {
+  const int* entries;  // (sequences, width), contiguous
+  u32 width, page_size, pages, kv_heads;
+
+  struct Place {
+    u32 page, row;
+  };
+
+  // Neither the entries nor `key` need be in range: the place always is.
+  INLINE Place find(int sequence, u32 key) const {
+    const u32 page = __ldg(entries + i64(sequence) * width + min(key / page_size, width - 1));
+    return {min(page, pages - 1), key % page_size};
+  }
+  // In a contiguous array that has a number for each row.
+  INLINE i64 index(Place at, int head) const { return (i64(at.page) * kv_heads + head) * page_size + at.row; }
+};
+
+template <class T> struct PagedMatrix {
+  static constexpr bool is_paged = true;
+  T* data;
+  i64 page_stride, row_stride, column_stride;
+  PageTable table;
+  const float* scales;
+  int sequence, head;
+
+  INLINE T& operator()(int key, int column) const {
+    const auto at = table.find(sequence, key);
+    return data[at.page * page_stride + at.row * row_stride + column * column_stride];
+  }
+  INLINE const float& scale(int key) const { return scales[table.index(table.find(sequence, key), head)]; }
+};
+
+template <class T> struct PagedTensor {
+  Tensor<T> pool;  // (pages, kv_heads, page_size, dim)
+  PageTable table;
+  const float* scales;  // for 8-bit rows, what each is to be multiplied by
+
+  // Paged keys are never packed, so they have no start of their own.
+  INLINE PagedMatrix<T> of(int sequence, int head, int = 0) const {
+    T* data = pool.data + head * pool.head_stride;
+    return {data, pool.batch_stride, pool.row_stride, pool.column_stride, table, scales, sequence, head};
+  }
+};

@@ -1,0 +1,13 @@
+// The variant applied to one pair at a time, for kernels in which a thread has few. Macros: HAS_BIAS, HAS_MASK.
+#pragma once
+#include "common/work.cuh"
+
+// The final score, which is -inf if the pair is hidden.
+INLINE Sum score_of(Sum dot, double scale, const Params& p, const WorkItem& item, int query, int key,
+                    bool block_is_whole) {
+  if (query >= item.q_end || key >= item.kv_end) return minus_infinity();
+  const Pair at = item.pair(query, key);
+  if (!block_is_whole && !Variant::visible(p, at, !HAS_MASK || item.mask(p)(query, key))) return minus_infinity();
+  const Sum bias = HAS_BIAS ? Sum(item.bias(p)(query, key)) : 0;
+  return apply_causal_mask(Variant::score(p, at, rounded_product(scale, dot), bias), at);
+}

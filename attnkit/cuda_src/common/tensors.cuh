@@ -1,0 +1,49 @@
+// Arrays as a kernel sees them, and where each sequence lies in one.
+#pragma once
+#include "common/numbers.cuh"
+
+// One head of one sequence. Strides count elements, in 64 bits: an array may hold more than 2^31.
+template <class T> struct Matrix {
+  static constexpr bool is_paged = false;
+  T* data;
+  i64 row_stride, column_stride;
+
+  INLINE T& operator()(int row, int column) const { return data[row * row_stride + column * column_stride]; }
+  INLINE Matrix from(int row, int column) const { return {&(*this)(row, column), row_stride, column_stride}; }
+};
+
+template <class T> struct Tensor {
+  T* data;
+  i64 batch_stride, head_stride, row_stride, column_stride;
+
+  INLINE Matrix<T> of(int batch, int head) const {
+    return {data + batch * batch_stride + head * head_stride, row_stride, column_stride};
+  }
+  INLINE Matrix<T> of(int batch, int head, int first_row) const { return of(batch, head).from(first_row, 0); }
+};
+
+INLINE int clamp(i64 x, int least, int most) { return min(max(x, i64(least)), i64(most)); }
+
+// What tells the sequences apart, for the queries or for the keys.
+struct Side {
+  const i64 *offsets, *lengths, *cuts;  // each may be null. The host may not have seen them, so they are clamped.
+  i64 offset;
+
+  INLINE int position(int sequence) const {
+    return offset + (offsets ? clamp(offsets[sequence], -(1 << 30), 1 << 30) : 0);
+  }
+  INLINE int start(int sequence, int rows) const { return cuts && sequence ? clamp(cuts[sequence], 0, rows) : 0; }
+};
+
+// Where one sequence lies along an array's rows. Past its `length` and up to its `room` is padding.
+struct Rows {
+  int start, length, room;
+
+  Rows() = default;
+  INLINE Rows(const Side& side, int sequence, bool is_last, int rows)
+      : start(side.start(sequence, rows)), length(rows) {
+    if (side.cuts) length = max(side.start(sequence + 1, rows) - start, 0);
+    room = is_last ? rows - start : length;
+    if (side.lengths) length = clamp(side.lengths[sequence], 0, length);
+  }
+};

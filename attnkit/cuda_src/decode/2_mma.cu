@@ -1,0 +1,96 @@
+// Decoding on the tensor cores, for 16-bit queries. Macros: DIM (padded), RESIDENT_BLOCKS, and those of the headers.
+//
+// Most of a product's 16 rows are spare, but it takes so few instructions that the warps do little but wait for memory.
+// What counts is to have many bytes on their way at all times: each block has the next keys coming while it works, and
+// several blocks share a multiprocessor, so that others go on loading while one starts or ends an item.
+#include "common/fragment_softmax.cuh"
+#include "decode/operands.cuh"
+#include "decode/split.cuh"
+
+static_assert(STRIP_ROWS == 16);
+constexpr int TURN_KEYS = 16;
+template <int Columns> using KeyTile = KEY_TILE<Columns>;
+
+union Shared {
+  struct {
+    KeyTile<DIM> k[2];
+    KeyTile<V_DIM> v[2];
+  } tiles;
+  WarpTotals totals;
+};
+NEEDS_SHARED_MEMORY(Shared)
+
+// Once for a whole item, so straight from global memory.
+INLINE void load_queries(Square<Element> (&queries)[DIM / 16], const Params& p, const WorkItem (&rows)[2]) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const auto q = rows[r].q(p).from(rows[r].q_begin, 0);
+    auto bits = [&](int c) -> u32 { return KeyTile<DIM>::column(c) < p.dim ? q(0, KeyTile<DIM>::column(c)).bits : 0; };
+    UNROLL for (int c = 0; c < DIM / QUAD; c += 2) queries[c / 4].quarters[c % 4 + r] = bits(c) | bits(c + 1) << 16;
+  }
+}
+
+INLINE void attend(const Params& p, const Split& item, Shared& shared) {
+  auto& tiles = shared.tiles;
+  const auto k = item.k(p), v = item.v(p);
+  auto start_loading_block = [&](int slot, int first_key) {
+    tiles.k[slot].load(k, first_key, item.kv_end, p.dim);
+    tiles.v[slot].load(v, first_key, item.kv_end, p.v_dim);
+  };
+  SplitWalk walk(p, item);
+  start_loading_block(0, walk.coming(item));
+
+  const WorkItem rows[2] = {item.own_row(p, fragment_row(0)), item.own_row(p, fragment_row(1))};
+  const float scale = float(p.q_scale) * float(p.score_scale);
+  Square<Element> queries[DIM / 16];
+  load_queries(queries, p, rows);
+
+  Fragment<V_DIM> out = {};
+  OnlineSoftmax softmax;
+  Block block{};
+  NO_UNROLL for (int slot = 0; !block.last; slot ^= 1) {
+    ptx::wait_for_own_copies();
+    __syncthreads();
+    block = walk.next(p, item);
+    if (!block.last) start_loading_block(slot ^ 1, walk.coming(item));
+
+    const int keys = min(BLOCK_KV, item.kv_end - block.first);
+    NO_UNROLL for (int top = item.own_turn() * TURN_KEYS; top < keys; top += item.turns * TURN_KEYS) {
+      Square<Element> operands[2];
+      Fragment<TURN_KEYS> scores = {};
+      UNROLL for (int d = 0; d < DIM; d += 32) {
+        tiles.k[slot].as_keys(operands, top, d);
+        UNROLL for (int i = 0; i < 2; ++i) add_product(scores.registers, queries[d / 16 + i], operands[i]);
+      }
+
+      auto key = [&](int c) { return block.first + top + fragment_column(c); };
+      scores.each([&](float& s, int r, int c) {
+        s = score_of(s, scale, p, rows[r], rows[r].q_begin, key(c), block.whole);
+      });
+      softmax.update(scores, 1).apply(out);
+      scores.each([&](float& w, int r, int c) { w = Variant::kept(p, rows[r].pair(rows[r].q_begin, key(c))) ? w : 0; });
+
+      const auto weights = rounded<Element>(scores.registers);
+      UNROLL for (int column = 0; column < V_DIM; column += 32) {
+        tiles.v[slot].as_values(operands, top, column);
+        UNROLL for (int i = 0; i < 2; ++i) add_product(square_at(out, column + 16 * i), weights, operands[i]);
+      }
+    }
+  }
+
+  __syncthreads();  // the totals take the tiles' place
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int row = warp_index() * STRIP_ROWS + fragment_row(r);
+    const float row_sum = sum_across<QUAD>(softmax.lane_sum[r]);
+    if (lane_in_quad() == 0) shared.totals.row_max[row] = softmax.row_max[r], shared.totals.row_sum[row] = row_sum;
+    UNROLL for (int c = 0; c < out.COLUMNS; ++c) shared.totals.out[row][KeyTile<V_DIM>::column(c)] = out(r, c);
+  }
+}
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void decode(const Params p, const Plan plan) {
+  Shared& shared = shared_memory<Shared>();
+  for (int number = blockIdx.x; number < plan.item_count(p); number += gridDim.x) {
+    const Split item(p, plan, number);
+    attend(p, item, shared);
+    shared.totals.store(p, plan, item);
+  }
+}

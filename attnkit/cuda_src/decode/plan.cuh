@@ -1,0 +1,76 @@
+// Decoding: a few queries against many keys, at the speed of memory. gpu/decode.py holds the host's copy of `Plan`.
+// Macros: TILE_ROWS, BLOCK_KV.
+//
+// A forward kernel gives a block many queries of one head. With one query it would read each key once for every query
+// head, and leave most multiprocessors idle. So here the queries of all the heads that share a key head are packed as
+// *rows*, and the keys are *split*. A work item is one tile of rows against one split. Three kernels run in turn:
+//   1_plan.cu   sizes each sequence's splits, so that all items are about as long
+//   2_cores.cu or 2_mma.cu   leaves each item's partial result in scratch memory
+//   3_merge.cu  joins them
+#pragma once
+#include "common/work.cuh"
+
+// With like sequences and no keys to pass over, each block can plan for itself, and the first kernel is left out.
+constexpr bool IS_PLANNED = RAGGED || Variant::hides_keys;
+
+// One sequence's share of the work items. They are numbered by split, then by key head, then by tile.
+struct Share {
+  int first_item, first_key, split_keys, splits;
+};
+
+// The first query head of one sequence.
+struct Sequence : Head {
+  INLINE Sequence(const Params& p, int number)
+      : Head(RAGGED && p.queries.cuts ? Head(p, 0, number) : Head(p, u32(number) * p.heads)) {}
+
+  // No other kernel reads 8-bit keys.
+  INLINE bool is_decoded(const Params& p) const { return QUANTIZED || q_length(p) <= MAX_DECODED_QUERIES; }
+  // Row r of a key head is query r / group of its r % group'th query head.
+  INLINE int rows(const Params& p) const { return is_decoded(p) ? q_length(p) * p.group : 0; }
+  INLINE int tiles_per_head(const Params& p) const { return ceil_div(rows(p), TILE_ROWS); }
+  INLINE int tiles(const Params& p) const { return p.heads / p.group * tiles_per_head(p); }
+};
+
+struct Plan {
+  Share* shares;  // for each sequence, and one more whose `first_item` is the count
+  Sum* partials;  // (most_items, slot_rows, v_dim + 2): a row's unnormalised result, its maximum and its sum
+  int most_items, slot_rows;
+  int wanted_items, least_keys;  // for all sequences together, or
+  int each_alone;                // for each one, so that its splits, and with them its bits, depend on no other
+
+  // `all_work` is the sum of tiles * keys over the sequences.
+  INLINE Share split(int first_key, int keys, int tiles, i64 all_work) const {
+    const double part = double(keys) * wanted_items / max(each_alone ? i64(keys) * tiles : all_work, i64(1));
+    const int splits = max(int(min(part, double(keys / least_keys))), 1);
+    const int split_keys = max(ceil_div(ceil_div(keys, splits), BLOCK_KV), 1) * BLOCK_KV;
+    return {0, first_key, split_keys, ceil_div(keys, split_keys)};
+  }
+
+  INLINE Share share_of(const Params& p, int number) const {
+    if (IS_PLANNED) return shares[number];
+    const Sequence sequence(p, 0);
+    const int tiles = sequence.tiles(p);
+    Share share = split(0, p.kv_len, tiles, i64(p.kv_len) * tiles * p.sequences);
+    share.first_item = number * tiles * share.splits;
+    return share;
+  }
+
+  INLINE int item_count(const Params& p) const { return share_of(p, p.sequences).first_item; }
+
+  // A whole warp searches, 32 ways at a step, since each step waits for memory.
+  INLINE int sequence_of(const Params& p, int item) const {
+    if (!IS_PLANNED) return item / share_of(p, 1).first_item;
+    u32 number = 0, step = 1;
+    while (step * u64(WARP) < p.sequences) step *= WARP;
+    for (; step; step /= WARP) {
+      const u64 candidate = number + u64(lane()) * step;
+      const bool has_begun = candidate < p.sequences && shares[candidate].first_item <= item;
+      number += step * (__popc(__ballot_sync(ALL_LANES, has_begun)) - 1);
+    }
+    return number;
+  }
+
+  INLINE Sum* partial(const Params& p, int item, int row) const {
+    return partials + (i64(item) * slot_rows + row) * (p.v_dim + 2);
+  }
+};

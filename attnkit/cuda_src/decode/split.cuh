@@ -1,0 +1,79 @@
+// A work item of decoding, how a block's warps share it, and how their totals come together.
+// Macros: THREADS, V_DIM (padded).
+#pragma once
+#include "common/pair_score.cuh"
+#include "common/shared_memory.cuh"
+#include "common/walk.cuh"
+#include "decode/plan.cuh"
+
+constexpr int WARPS = THREADS / WARP, STRIP_ROWS = TILE_ROWS / WARPS;
+static_assert(WARPS == 4);
+
+// A warp holds one strip of the tile's rows. Most tiles have a single strip, and then the warps that would have had
+// the others take turns at the keys instead.
+struct Split : WorkItem {
+  int number, first_row, rows;
+  int strips, turns;  // their product is WARPS
+
+  INLINE Split(const Params& p, const Plan& plan, int number) : number(number) {
+    const int owner = plan.sequence_of(p, number);
+    const Share share = plan.share_of(p, owner);
+    Sequence sequence(p, owner);
+    const u32 within = number - share.first_item, tile = within % sequence.tiles(p);
+    sequence.kv_head = tile / sequence.tiles_per_head(p);
+    sequence.move_by(sequence.kv_head * p.group);
+    first_row = tile % sequence.tiles_per_head(p) * TILE_ROWS;
+    rows = min(TILE_ROWS, sequence.rows(p) - first_row);
+    strips = rows <= STRIP_ROWS ? 1 : rows <= 2 * STRIP_ROWS ? 2 : 4;
+    turns = WARPS / strips;
+
+    const int first_query = first_row / p.group;
+    WorkItem::operator=({p, sequence, first_query, ceil_div(first_row + rows, p.group) - first_query});
+    kv_begin = share.first_key + within / sequence.tiles(p) * share.split_keys;
+    kv_end = share.splits ? min(kv_end, kv_begin + share.split_keys) : 0;
+  }
+
+  INLINE int own_turn() const { return warp_index() / strips; }
+
+  // Row `r` of this warp's strip, as an item whose only query is `q_begin`. Spare rows repeat the last.
+  INLINE WorkItem own_row(const Params& p, int r) const {
+    const u32 row = first_row + min(warp_index() % strips * STRIP_ROWS + r, rows - 1);
+    WorkItem item = *this;
+    item.move_by(row % p.group);
+    item.q_begin = row / p.group;
+    item.q_end = item.q_begin + 1;
+    return item;
+  }
+};
+
+using SplitWalk = Walk<BLOCK_KV, KEYS, true>;
+
+// Where each warp leaves its totals, in shared memory. Warp w's row r is at [w * STRIP_ROWS + r].
+struct WarpTotals {
+  Sum out[TILE_ROWS][V_DIM + 1], row_max[TILE_ROWS], row_sum[TILE_ROWS];  // the spare column spreads rows over banks
+
+  // The whole block joins the turns of each row, and writes the item's partial result.
+  INLINE void store(const Params& p, const Plan& plan, const Split& item) const {
+    __syncthreads();
+    const int pitch = item.strips * STRIP_ROWS;
+    for (int row = warp_index(); row < item.rows; row += WARPS) {
+      Sum largest = LOWEST, sum = 0, shares[WARPS];
+      UNROLL for (int turn = 0; turn < WARPS; ++turn)
+        if (turn < item.turns) largest = fmax(largest, row_max[row + turn * pitch]);
+      UNROLL for (int turn = 0; turn < WARPS; ++turn)
+        if (turn < item.turns) {
+          shares[turn] = exp(row_max[row + turn * pitch] - largest);
+          sum += shares[turn] * row_sum[row + turn * pitch];
+        }
+      Sum* partial = plan.partial(p, item.number, row);
+      for (int column = lane(); column < p.v_dim; column += WARP) {
+        Sum total = 0;
+        UNROLL for (int turn = 0; turn < WARPS; ++turn)
+          if (turn < item.turns) total += shares[turn] * out[row + turn * pitch][column];
+        partial[column] = total;
+      }
+      if (lane() < 2) partial[p.v_dim + lane()] = lane() ? sum : largest;
+    }
+    __syncthreads();
+  }
+};
