@@ -25,6 +25,7 @@ class Kernel(NamedTuple):
     program: Program
     name: str
     parameters: tuple[np.dtype, ...]  # a structured dtype stands for a struct, uint64 for a pointer
+    starts_early: bool = False  # see cuda_src/ptx/overlap.cuh
 
     def bind(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> Launch:
         """A launch for the current GPU. Grids have one axis here, since the other two stop at 65535."""
@@ -37,7 +38,41 @@ class Kernel(NamedTuple):
         # As plain bytes: CuPy spends about a microsecond on each field of a struct, at every launch.
         by_value = tuple(x.view(f"V{x.itemsize}") for x in packed)
         function, shared_bytes = _load(self.program, self.name, cuda_runtime.current_gpu_id())
+        if self.starts_early and cuda_runtime.current_gpu().capability >= 90:
+            return _EarlyLaunch(function, blocks, threads, by_value, shared_bytes)
         return functools.partial(function, (blocks,), threads, by_value, shared_mem=shared_bytes)
+
+
+class _EarlyLaunch:
+    """CuPy has no launch attributes, so this goes to the driver."""
+
+    def __init__(self, function: Any, blocks: int, threads: tuple[int, ...], values: Any, shared_bytes: int) -> None:
+        from cuda.bindings import driver
+
+        self.driver, self.function, self.values = driver, driver.CUfunction(function.kernel.ptr), values
+        self.gpu_id = cuda_runtime.current_gpu_id()
+        self.addresses = np.array([value.ctypes.data for value in values], np.uint64)
+        self.first_address, self.sizes = self.addresses.ctypes.data, (blocks, *threads, shared_bytes)
+
+    def __call__(self) -> None:
+        cuda_runtime.cupy().cuda.runtime.setDevice(self.gpu_id)  # a new thread has no context yet
+        config = _early_config(*self.sizes, cuda_runtime.cupy().cuda.get_current_stream().ptr)
+        (status,) = self.driver.cuLaunchKernelEx(config, self.function, self.first_address, 0)
+        if status:
+            raise cuda_runtime.cupy().cuda.driver.CUDADriverError(int(status))
+
+
+@functools.lru_cache(maxsize=1024)
+def _early_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+    from cuda.bindings import driver
+
+    attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    attribute.value.programmaticStreamSerializationAllowed = 1
+    config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared_bytes, stream, [attribute], 1
+    return config
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from helpers import BF16, F16, F32, F64, PACKAGE, SHARED_KB, TENSOR_CORE_STAGES,
 
 from attnkit import cuda_compiler, registry
 from attnkit.cache import gpu as cache
-from attnkit.gpu import backward, decode, hopper, params, staging
+from attnkit.gpu import backward, decode, decode_plan, hopper, params, staging
 from attnkit.variants import derivative
 from attnkit.verify.cases import VARIANTS, Shape
 
@@ -106,7 +106,7 @@ def in_pages(dtype, dim, page_size=16, **options):
 )
 def test_decoding_and_appending_compile_and_fit(capability, dtype, dim, quantized):
     gpu, traced = compilable(capability), in_pages(dtype, dim, window=(9, 0)).but(quantized=quantized)
-    programs = decode.programs(traced, gpu, decode.tiles_for(traced, gpu, capability >= 80))
+    programs = decode.programs(traced, gpu, decode_plan.tiles_for(traced, gpu, capability >= 80))
     assert_all_compile_and_fit(gpu, *programs, *cache.programs(capability, dtype, traced.stored_dtype))
 
 

@@ -1,5 +1,8 @@
 """Streams, graphs, launches and sizes that only a GPU can show."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from helpers import (
@@ -51,9 +54,10 @@ def test_two_streams_at_once(cupy, stage, dtype, q_len):
 
 
 @every_gpu_stage
-def test_a_captured_graph_replays_and_keeps_its_scratch(cupy, stage, dtype):
+@pytest.mark.parametrize("shape", [SHAPE, SHAPE._replace(q_len=2, kv_len=2000)], ids=str)
+def test_a_captured_graph_replays_and_keeps_its_scratch(cupy, stage, dtype, shape):
     require(stage)
-    q, k, v = on("gpu", *SHAPE.random_inputs(dtype))
+    q, k, v = on("gpu", *shape.random_inputs(dtype))
     out, q_offset = cupy.empty_like(q), cupy.array([0, 5, 9], np.int32)
     options = {"causal": True, "q_offset": q_offset, "kv_offset": [3, 2, 1]}
     cupy.cuda.Device().synchronize()
@@ -63,10 +67,10 @@ def test_a_captured_graph_replays_and_keeps_its_scratch(cupy, stage, dtype):
         attnkit.attention(q, k, v, stage=stage, out=out, **options)
         graph = stream.end_capture()
         # Had the graph's scratch gone back to the pool, these would now own it.
-        sizes = [1] * 8 + [1024] * 4 + [q.size // 64 * SHAPE.kv_len]
+        sizes = [1] * 8 + [1024] * 4 + [q.size // 64 * shape.kv_len]
         bystanders = [cupy.full(size, 7, np.int32) for size in sizes]
         for seed in (1, 2):
-            q[...] = cupy.asarray(SHAPE.random_inputs(dtype, seed=seed)[0])
+            q[...] = cupy.asarray(shape.random_inputs(dtype, seed=seed)[0])
             q_offset += 40
             graph.launch(stream)
             assert_same_bits(out, run(stage, q, k, v, **options)[0])
@@ -110,6 +114,21 @@ def test_gradients_more_than_2_to_the_31_elements_in(cupy, stage, dtype):
         assert_same_bits(getattr(found, name)[-1], wanted)
     del x, found
     cupy.get_default_memory_pool().free_all_blocks()
+
+
+def test_decoding_from_a_new_thread_sees_what_was_queued_before(cupy):
+    q, k, v = on("gpu", *Shape(2, 8, 2, 1, 5000, 64, 64).random_inputs(F16))
+
+    def chain():
+        """Each call reads the last one's result, and may start before that has ended."""
+        return functools.reduce(lambda x, _: attnkit.attention(x, k, v, scale=9), range(20), q)
+
+    wanted = q
+    for _ in range(20):
+        wanted = cupy.asarray(host(attnkit.attention(wanted, k, v, scale=9)))
+    assert_same_bits(chain(), wanted)
+    with ThreadPoolExecutor(1) as pool:
+        assert_same_bits(pool.submit(chain).result(), wanted)
 
 
 @every_gpu_stage

@@ -1,5 +1,7 @@
 """`attnkit.KVCache`."""
 
+import copy
+
 import numpy as np
 import pytest
 from helpers import BF16, F16, F32, F64, assert_meets, assert_same_bits, both_devices, host, on, on_kernels, require
@@ -84,6 +86,18 @@ def test_8_bits_over_the_whole_range(device, dtype):
     assert held[0].tolist() == [127, -64, 0, 2]
     assert np.allclose(held[1], rows[1].astype(F64), rtol=1e-6)
     assert np.isnan(held[2:]).all()
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_deep_copy_goes_its_own_way(quantized):
+    q, k, v = Shape(1, 1, 1, 1, 30, 7, 7).random_inputs(F32)
+    cache = attnkit.KVCache(1, 1, 7, 40, page_size=4, window=(5, 0), quantized=quantized)
+    cache.append(k, v)
+    before, twin = cache.attend(q), copy.deepcopy(cache)
+    twin.append(v, k)
+    assert_same_bits(cache.attend(q), before)
+    cache.append(v, k)
+    assert_same_bits(twin.attend(q), cache.attend(q))
 
 
 @both_devices

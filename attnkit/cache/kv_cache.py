@@ -69,6 +69,10 @@ class KVCache:
         )
         self._gpu_id = arrays.gpu_of(pools[0].pages)
         self._last_rows, self._last_was_padded = 0, False  # of the last append
+        self._plain: dict[tuple[int, ...], Call] = {}  # the last call with no options, by the shape of its q
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_plain": {}}  # in a copy, its views would no longer be views
 
     @property
     def lengths(self) -> np.ndarray:
@@ -88,7 +92,8 @@ class KVCache:
 
     @append_failed.setter
     def append_failed(self, value: bool) -> None:
-        self._store.ledger.status[FAILED] = int(check_flag("append_failed", value))
+        with cuda_runtime.using(self._gpu_id):
+            self._store.ledger.status[FAILED] = int(check_flag("append_failed", value))
 
     def append(
         self,
@@ -131,16 +136,15 @@ class KVCache:
         It takes the same options, less those that say where the keys are. It is causal by default.
         """
         q, targets = check_like_cache("q", q, self._dtype, self._gpu_id), self._targets(sequences)
-        self._check_options(options)
-        ledger, pools, recycles = self._store.ledger, self._store.pools, self._store.limits.window is not None
+        is_plain = not options and targets is None and causal is True
         with cuda_runtime.using(self._gpu_id):
-            placing = [ledger.table, ledger.lengths, ledger.starts][: 2 + recycles]
-            placing = placing if targets is None else self._store.select(targets, *placing)
-            self._check_count(q, len(placing[0]), options)
-            options |= zip(("page_table", "kv_lengths", "kv_offset"), placing, strict=False)
-            k, v = (four_axes(pool.pages, options.get("layout", "bhld")) for pool in pools)
-            scales = None if pools[0].scales is None else (pools[0].scales, pools[1].scales)
-            call = check_call(q, k, v, scales, causal=causal, **options)
+            # Checking is a good part of a step's time, and the steps of a loop are all alike.
+            if is_plain and (call := self._plain.get(q.shape)):
+                call = call._replace(operands=call.operands._replace(q=four_axes(q, "bhld")))
+            else:
+                call = self._check_call(q, targets, causal, options)
+                if is_plain:
+                    self._plain = {q.shape: call._replace(operands=call.operands._replace(q=None))}
             self._check_positions(call, targets, options)
         return api.run(call, stage, return_lse, out)
 
@@ -198,6 +202,17 @@ class KVCache:
             return integers
         return to_numpy(arrays.as_array("lengths", integers))
 
+    def _check_call(self, q: Array, targets: np.ndarray | None, causal: Any, options: dict[str, Any]) -> Call:
+        self._check_options(options)
+        (k, v), ledger, layout = self._store.pools, self._store.ledger, options.get("layout", "bhld")
+        placing = [ledger.table, ledger.lengths, *[ledger.starts] * (self._store.limits.window is not None)]
+        placing = placing if targets is None else self._store.select(targets, *placing)
+        if options.get("cu_seqlens_q") is None and (q.shape[0] if q.ndim == 4 else 1) != (count := len(placing[0])):
+            raise ValueError(f"q must have a batch of {count}, or sequences= must say whose it is; got shape {q.shape}")
+        options |= zip(("page_table", "kv_lengths", "kv_offset"), placing, strict=False)
+        scales = None if k.scales is None else (k.scales, v.scales)
+        return check_call(q, four_axes(k.pages, layout), four_axes(v.pages, layout), scales, causal=causal, **options)
+
     def _check_options(self, options: dict[str, Any]) -> None:
         for name in _OWN_OPTIONS:
             if name in options:
@@ -211,10 +226,6 @@ class KVCache:
         for name in _NOT_WITH_A_WINDOW:
             if options.get(name) is not None:
                 raise ValueError(f"a cache that recycles its keys takes no {name}; use mask_mod or score_mod")
-
-    def _check_count(self, q: Array, count: int, options: dict[str, Any]) -> None:
-        if options.get("cu_seqlens_q") is None and (q.shape[0] if q.ndim == 4 else 1) != count:
-            raise ValueError(f"q must have a batch of {count}, or sequences= must say whose it is; got shape {q.shape}")
 
     def _check_positions(self, call: Call, targets: np.ndarray | None, options: dict[str, Any]) -> None:
         problem, operands, window = call.problem, call.operands, self._store.limits.window

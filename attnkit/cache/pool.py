@@ -27,15 +27,21 @@ class Pool(NamedTuple):
     def pages(self) -> Array:
         return self.storage if self.storage.shape[3] == self.columns else self.storage[..., : self.columns]
 
-    def write(self, pages: np.ndarray, rows: np.ndarray, tokens: np.ndarray) -> None:
-        """On the host, from (tokens, kv_heads, columns). cuda_src/cache/write.cu gives the same bits."""
+    def encode(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """On the host, what to store and any scales. cuda_src/cache/write.cu gives the same bits."""
+        if self.scales is None:
+            return tokens, None
+        with np.errstate(all="ignore"):
+            tokens = tokens.astype(np.float32)
+            scales = np.abs(tokens).max(-1) / _LARGEST_CODE
+            steps = np.nan_to_num(tokens / scales[..., None], posinf=0, neginf=0)
+        return np.rint(steps).clip(-_LARGEST_CODE, _LARGEST_CODE), scales
+
+    def write(self, pages: np.ndarray, rows: np.ndarray, values: np.ndarray, scales: np.ndarray | None) -> None:
+        """`values` is (tokens, kv_heads, columns)."""
+        self.pages[pages, :, rows] = values
         if self.scales is not None:
-            with np.errstate(all="ignore"):
-                tokens = tokens.astype(np.float32)
-                scales = self.scales[pages, :, rows] = np.abs(tokens).max(-1) / _LARGEST_CODE
-                steps = np.nan_to_num(tokens / scales[..., None], posinf=0, neginf=0)
-            tokens = np.rint(steps).clip(-_LARGEST_CODE, _LARGEST_CODE)
-        self.pages[pages, :, rows] = tokens
+            self.scales[pages, :, rows] = scales
 
     def read(self, pages: Array, length: int, dtype: np.dtype) -> Array:
         """As (kv_heads, length, columns)."""

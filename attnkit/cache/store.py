@@ -38,14 +38,15 @@ class HostStore:
     def append(self, targets: np.ndarray | None, tokens: Tokens) -> None:
         ledger, counts = self.ledger, tokens.counts()
         targets = np.arange(tokens.sequences) if targets is None else targets
-        ledger.claim(ledger.change_for(targets, counts, self.limits), self.limits)
-        entry = np.arange(tokens.sequences).repeat(counts)
+        change, entry = ledger.change_for(targets, counts, self.limits), np.arange(counts.size).repeat(counts)
         token, sequence = np.arange(entry.size) - (counts.cumsum() - counts)[entry], targets[entry]
-        column, row = np.divmod(ledger.lengths[sequence] - counts[entry] + token, self.limits.page_size)
-        if tokens.cuts is not None:
-            entry, token = 0 * entry, token + tokens.cuts.astype(np.int64)[entry]
-        for pool, source in zip(self.pools, tokens[:2], strict=True):
-            pool.write(ledger.table[sequence, column], row, source[entry, :, token])
+        batch, row = (entry, token) if tokens.cuts is None else (0, token + tokens.cuts.astype(np.int64)[entry])
+        # All that could run out of memory comes before the first change.
+        encoded = [pool.encode(source[batch, :, row]) for pool, source in zip(self.pools, tokens[:2], strict=True)]
+        ledger.claim(change, self.limits)
+        column, slot = np.divmod(ledger.lengths[sequence] - counts[entry] + token, self.limits.page_size)
+        for pool, values in zip(self.pools, encoded, strict=True):
+            pool.write(ledger.table[sequence, column], slot, *values)
 
 
 class GpuStore(HostStore):

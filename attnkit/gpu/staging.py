@@ -14,7 +14,10 @@ from attnkit.variants.table import Mirror
 
 _UPLOAD_WORDS = 256
 _MOST_BYTES_AS_ARGUMENTS = 2**16
-_INTEGERS = ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "q_cuts", "kv_cuts")
+_INTEGERS: dict[str, np.dtype] = dict.fromkeys(
+    ("q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "q_cuts", "kv_cuts"), np.dtype("i8")
+)
+_INTEGERS["page_table"] = np.dtype("i4")
 
 
 def readable(problem: Problem, operands: Operands) -> Operands:
@@ -26,11 +29,9 @@ def readable(problem: Problem, operands: Operands) -> Operands:
             changed[name] = _upload(array)
         elif is_misaligned(array):
             changed[name] = plain_copy(array)
-    for name in _INTEGERS:
-        if (array := getattr(operands, name)) is not None:
-            changed[name] = contiguous(array, np.int64)
-    if operands.page_table is not None:
-        changed["page_table"] = contiguous(operands.page_table, np.int32)
+    for name, dtype in _INTEGERS.items():
+        if (array := getattr(operands, name)) is not None and (staged := contiguous(array, dtype)) is not array:
+            changed[name] = staged
     if operands.sinks is not None:
         changed["sinks"] = contiguous(operands.sinks, problem.sum_dtype)
     if operands.arguments:

@@ -11,10 +11,12 @@ struct PageTable {
   };
 
   // Neither the entries nor `key` need be in range: the place always is.
-  INLINE Place find(int sequence, u32 key) const {
-    const u32 page = __ldg(entries + i64(sequence) * width + min(key / page_size, width - 1));
-    return {min(page, pages - 1), key % page_size};
+  INLINE Place find(int sequence, u32 key) const { return place(entry(sequence, key), key); }
+  INLINE u32 entry(int sequence, u32 key) const {
+    return __ldg(entries + i64(sequence) * width + min(key / page_size, width - 1));
   }
+  INLINE Place place(u32 entry, u32 key) const { return {min(entry, pages - 1), key % page_size}; }
+
   // In a contiguous array that has a number for each row.
   INLINE i64 index(Place at, int head) const { return (i64(at.page) * kv_heads + head) * page_size + at.row; }
 };
@@ -27,11 +29,9 @@ template <class T> struct PagedMatrix {
   const float* scales;
   int sequence, head;
 
-  INLINE T& operator()(int key, int column) const {
-    const auto at = table.find(sequence, key);
-    return data[at.page * page_stride + at.row * row_stride + column * column_stride];
-  }
-  INLINE const float& scale(int key) const { return scales[table.index(table.find(sequence, key), head)]; }
+  INLINE T& operator()(int key, int column) const { return row(table.find(sequence, key))[column * column_stride]; }
+  INLINE T* row(PageTable::Place at) const { return data + at.page * page_stride + at.row * row_stride; }
+  INLINE const float* scale(PageTable::Place at) const { return scales + table.index(at, head); }
 };
 
 template <class T> struct PagedTensor {

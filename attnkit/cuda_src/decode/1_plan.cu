@@ -42,6 +42,8 @@ INLINE int first_key_seen(const Params& p, const Sequence& sequence) {
 }
 
 extern "C" __global__ __launch_bounds__(THREADS) void plan_splits(const Params p, const Plan plan) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   i64 own_work = 0;
   for (int number = threadIdx.x; number < p.sequences; number += THREADS) {
     const Sequence sequence(p, number);
@@ -49,6 +51,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void plan_splits(const Params p
     own_work += i64(sequence.kv_length(p) - first_key) * sequence.tiles(p);
   }
   const i64 all_work = sum_over_threads(own_work).of_all;
+  const bool is_even = !__syncthreads_or(own_work > 1.1f * all_work / p.sequences);
 
   i64 items = 0;
   for (int first = 0; first <= p.sequences; first += THREADS) {
@@ -59,12 +62,12 @@ extern "C" __global__ __launch_bounds__(THREADS) void plan_splits(const Params p
       const Sequence sequence(p, number);
       const int first_key = plan.shares[number].first_key;
       tiles = sequence.tiles(p);
-      share = plan.split(first_key, sequence.kv_length(p) - first_key, tiles, all_work);
+      share = plan.split(first_key, sequence.kv_length(p) - first_key, tiles, all_work, is_even);
     }
     const i64 own_items = i64(tiles) * share.splits;
     const Sums sums = sum_over_threads(own_items);
     // Only cuts that overlap can ask for more than there is room for. Such a sequence gets no keys.
-    if (items + sums.before + own_items > plan.most_items) share.splits = 0;
+    if (items + sums.before + own_items > plan.most_items) share.splits = share.split_keys = 0;
     share.first_item = min(items + sums.before, i64(plan.most_items));
     if (number <= p.sequences) plan.shares[number] = share;
     items += sums.of_all;

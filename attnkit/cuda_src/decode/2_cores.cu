@@ -14,7 +14,7 @@ template <int Columns, class Source>
 INLINE void load_row(Sum (&to)[Columns], const Source& source, int key, int columns) {
   const auto* row = &source(key, lane());
   float scale = 0;
-  if constexpr (QUANTIZED) scale = columns ? source.scale(key) : 0;
+  if constexpr (QUANTIZED) scale = columns ? *source.scale(source.table.find(source.sequence, key)) : 0;
   UNROLL for (int c = 0; c < Columns; ++c) {
     to[c] = c * WARP + int(lane()) < columns ? Sum(row[c * WARP * source.column_stride]) : 0;
     if constexpr (QUANTIZED) to[c] = Element(rounded_product(to[c], scale));
@@ -55,7 +55,7 @@ INLINE void attend(const Params& p, const Split& item, WarpTotals& totals) {
   for (Block block{}; !block.last;) {
     block = walk.next(p, item);
     const int end = min(block.first + BLOCK_KV, item.kv_end), step = item.turns * TURN_KEYS;
-    NO_UNROLL for (int first = block.first + item.own_turn() * TURN_KEYS; first < end; first += step) {
+    NO_UNROLL for (int first = block.first + item.own_turn * TURN_KEYS; first < end; first += step) {
       Sum dots[WARP] = {};
       UNROLL for (int j = 0; j < TURN_KEYS; ++j) {
         Sum key[DIM / WARP];
@@ -98,9 +98,8 @@ INLINE void attend(const Params& p, const Split& item, WarpTotals& totals) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void decode(const Params p, const Plan plan) {
   WarpTotals& totals = shared_memory<WarpTotals>();
-  for (int number = blockIdx.x; number < plan.item_count(p); number += gridDim.x) {
-    const Split item(p, plan, number);
+  for_each_split(p, plan, [&](const Split& item) {
     attend(p, item, totals);
     totals.store(p, plan, item);
-  }
+  });
 }

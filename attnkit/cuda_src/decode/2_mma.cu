@@ -1,4 +1,4 @@
-// Decoding on the tensor cores, for 16-bit queries. Macros: DIM (padded), RESIDENT_BLOCKS, and those of the headers.
+// Decoding on the tensor cores, for 16-bit queries. Macros: DIM (padded), STAGES, RESIDENT_BLOCKS, KEY_TILE.
 //
 // Most of a product's 16 rows are spare, but it takes so few instructions that the warps do little but wait for memory.
 // What counts is to have many bytes on their way at all times: each block has the next keys coming while it works, and
@@ -13,8 +13,8 @@ template <int Columns> using KeyTile = KEY_TILE<Columns>;
 
 union Shared {
   struct {
-    KeyTile<DIM> k[2];
-    KeyTile<V_DIM> v[2];
+    KeyTile<DIM> k[STAGES];
+    KeyTile<V_DIM> v[STAGES];
   } tiles;
   WarpTotals totals;
 };
@@ -32,12 +32,20 @@ INLINE void load_queries(Square<Element> (&queries)[DIM / 16], const Params& p, 
 INLINE void attend(const Params& p, const Split& item, Shared& shared) {
   auto& tiles = shared.tiles;
   const auto k = item.k(p), v = item.v(p);
-  auto start_loading_block = [&](int slot, int first_key) {
-    tiles.k[slot].load(k, first_key, item.kv_end, p.dim);
-    tiles.v[slot].load(v, first_key, item.kv_end, p.v_dim);
-  };
+  KeyFinder finder;
   SplitWalk walk(p, item);
-  start_loading_block(0, walk.coming(item));
+  Block coming[STAGES - 1], newest{};
+  auto start_loading_block = [&](int slot) {
+    if (!newest.last) {
+      newest = walk.next(p, item);
+      finder.move_to(k, newest.first, item.kv_end);
+      tiles.k[slot].load(finder, k, p.dim);
+      tiles.v[slot].load(finder, v, p.v_dim);
+    }
+    ptx::end_copy_group();  // even an empty one, to keep the count
+    return newest;
+  };
+  UNROLL for (int slot = 0; slot < STAGES - 1; ++slot) coming[slot] = start_loading_block(slot);
 
   const WorkItem rows[2] = {item.own_row(p, fragment_row(0)), item.own_row(p, fragment_row(1))};
   const float scale = float(p.q_scale) * float(p.score_scale);
@@ -47,14 +55,15 @@ INLINE void attend(const Params& p, const Split& item, Shared& shared) {
   Fragment<V_DIM> out = {};
   OnlineSoftmax softmax;
   Block block{};
-  NO_UNROLL for (int slot = 0; !block.last; slot ^= 1) {
-    ptx::wait_for_own_copies();
-    __syncthreads();
-    block = walk.next(p, item);
-    if (!block.last) start_loading_block(slot ^ 1, walk.coming(item));
+  NO_UNROLL for (int slot = 0; !block.last; slot = slot + 1 < STAGES ? slot + 1 : 0) {
+    ptx::wait_for_all_groups_but<STAGES - 2>();
+    __syncthreads();  // this slot is full, and every warp is done with the one before
+    block = coming[0];
+    UNROLL for (int i = 0; i < STAGES - 2; ++i) coming[i] = coming[i + 1];
+    coming[STAGES - 2] = start_loading_block(slot ? slot - 1 : STAGES - 1);
 
     const int keys = min(BLOCK_KV, item.kv_end - block.first);
-    NO_UNROLL for (int top = item.own_turn() * TURN_KEYS; top < keys; top += item.turns * TURN_KEYS) {
+    NO_UNROLL for (int top = item.own_turn * TURN_KEYS; top < keys; top += item.turns * TURN_KEYS) {
       Square<Element> operands[2];
       Fragment<TURN_KEYS> scores = {};
       UNROLL for (int d = 0; d < DIM; d += 32) {
@@ -88,9 +97,8 @@ INLINE void attend(const Params& p, const Split& item, Shared& shared) {
 
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void decode(const Params p, const Plan plan) {
   Shared& shared = shared_memory<Shared>();
-  for (int number = blockIdx.x; number < plan.item_count(p); number += gridDim.x) {
-    const Split item(p, plan, number);
+  for_each_split(p, plan, [&](const Split& item) {
     attend(p, item, shared);
     shared.totals.store(p, plan, item);
-  }
+  });
 }

@@ -1,65 +1,75 @@
-// Joins the partial results of each row, and writes it. Macros: V_DIM (padded), MOST_WARPS.
+// Joins the splits of each row, and writes the rows that have none. Macros: V_DIM (padded), MOST_WARPS.
 //
-// A block does a row at a time. Its warps take turns at the splits, because the time all goes on waiting for loads.
-// The sums are doubles, so that hundreds of splits add no error.
+// A block does a row at a time. Its time all goes on waiting for loads, so its warps take turns at the splits, and each
+// asks for several at once. The sums are doubles, so that hundreds of splits add no error.
 #include "common/reduce.cuh"
-#include "common/row_end.cuh"
 #include "common/shared_memory.cuh"
 #include "decode/plan.cuh"
 
 constexpr int COLUMNS = V_DIM / WARP;  // per lane
+constexpr int SPLITS_AT_ONCE = COLUMNS * sizeof(Sum) <= 32 ? 4 : 1;
 
 struct Shared {
-  double sums[V_DIM + 1];  // the last is `row_sum`
+  Sum out[MOST_WARPS][V_DIM], row_max[MOST_WARPS], row_sum[MOST_WARPS];
 };
 NEEDS_SHARED_MEMORY(Shared)
 
 INLINE void merge_row(const Params& p, const Plan& plan, const Share& share, const Sequence& sequence,
                       const WorkItem& item, int query) {
-  auto& sums = shared_memory<Shared>().sums;
-  const int warps = blockDim.x / WARP, splits = query < item.q_end ? share.splits : 0;
-  const int row = query * p.group + item.head % p.group;
+  const int warps = blockDim.x / WARP, warp = warp_index(), splits = query < item.q_end ? share.splits : 0;
+  const int row = query * p.group + item.head % p.group, tiles = sequence.tiles(p);
   const int first_item = share.first_item + item.kv_head * sequence.tiles_per_head(p) + row / TILE_ROWS;
-  auto partial = [&](int split) { return plan.partial(p, first_item + split * sequence.tiles(p), row % TILE_ROWS); };
+  ptx::wait_for_previous_kernel();
 
   Sum row_max = LOWEST;
-  _Pragma("unroll 4") for (int split = lane(); split < splits; split += WARP)
-    row_max = fmax(row_max, partial(split)[p.v_dim]);
-  row_max = max_across<WARP>(row_max);
-
   double out[COLUMNS] = {}, row_sum = 0;
-  _Pragma("unroll 4") for (int split = warp_index(); split < splits; split += warps) {
-    const Sum* from = partial(split);
-    const double factor = exp(from[p.v_dim] - row_max);
-    row_sum += factor * from[p.v_dim + 1];
-    UNROLL for (int c = 0; c < COLUMNS; ++c)
-      if (c * WARP + lane() < p.v_dim) out[c] += factor * from[c * WARP + lane()];
+  for (int first = warp; first < splits; first += SPLITS_AT_ONCE * warps) {
+    Sum its_out[SPLITS_AT_ONCE][COLUMNS], its_max[SPLITS_AT_ONCE], its_sum[SPLITS_AT_ONCE], new_max = row_max;
+    UNROLL for (int i = 0; i < SPLITS_AT_ONCE; ++i) {
+      const bool exists = first + i * warps < splits;
+      const Sum* from = plan.partial(p, first_item + (exists ? first + i * warps : first) * tiles, row % TILE_ROWS);
+      UNROLL for (int c = 0; c < COLUMNS; ++c) its_out[i][c] = exists ? from[min(c * WARP + lane(), p.v_dim)] : 0;
+      its_sum[i] = exists ? from[p.v_dim + 1] : 0;
+      new_max = fmax(new_max, its_max[i] = from[p.v_dim]);
+    }
+    const double correction = exp(row_max - new_max);
+    row_max = new_max, row_sum *= correction;
+    UNROLL for (int c = 0; c < COLUMNS; ++c) out[c] *= correction;
+    UNROLL for (int i = 0; i < SPLITS_AT_ONCE; ++i) {
+      const double factor = exp(its_max[i] - row_max);
+      row_sum += factor * its_sum[i];
+      UNROLL for (int c = 0; c < COLUMNS; ++c) out[c] += factor * its_out[i][c];
+    }
   }
-  for (int warp = 0; warp < warps; ++warp) {  // in a fixed order
-    __syncthreads();
-    if (warp != warp_index()) continue;
-    UNROLL for (int c = 0; c < COLUMNS; ++c) sums[c * WARP + lane()] = out[c] + (warp ? sums[c * WARP + lane()] : 0);
-    if (lane() == 0) sums[V_DIM] = row_sum + (warp ? sums[V_DIM] : 0);
-  }
-  __syncthreads();
 
-  const RowEnd end(p, item, query, row_max, sums[V_DIM]);
-  const Sum factor = end.share * normaliser(end.row_sum);
-  for (int column = threadIdx.x; column < p.v_dim; column += blockDim.x)
-    item.out(p)(query, column) = Output(Sum(sums[column] * factor));
-  if (threadIdx.x == 0) end.store_statistics(p, item, query);
+  Shared& shared = shared_memory<Shared>();
+  __syncthreads();  // the row before has been read
+  if (lane() == 0) shared.row_max[warp] = row_max;
+  __syncthreads();
+  const Sum largest = max_across<WARP>(lane() < warps ? shared.row_max[lane()] : LOWEST);
+  const Sum factor = exp(row_max - largest);
+  UNROLL for (int c = 0; c < COLUMNS; ++c) shared.out[warp][c * WARP + lane()] = out[c] * factor;
+  if (lane() == 0) shared.row_sum[warp] = row_sum * factor;
+  __syncthreads();
+  auto total = [&](int column) {
+    double sum = 0;
+    for (int each = 0; each < warps; ++each) sum += shared.out[each][column];
+    return sum;
+  };
+  write_row(p, item, query, largest, sum_across<WARP>(lane() < warps ? shared.row_sum[lane()] : 0), total, blockDim.x);
 }
 
-// Each head of each sequence has `blocks_per_head` blocks, which also write its padding.
+// Each head of each sequence has `blocks_per_head` blocks.
 extern "C" __global__ __launch_bounds__(MOST_WARPS* WARP) void merge_splits(const Params p, const Plan plan,
                                                                             const u32 blocks_per_head) {
   const u32 head_index = blockIdx.x / blocks_per_head, number = head_index / p.heads;
   const Sequence sequence(p, number);
-  if (!sequence.is_decoded(p)) return;
   WorkItem item(p, sequence, 0, sequence.q_length(p));
   item.move_by(head_index % p.heads);
   item.kv_head = item.head / p.group;
   const Share share = plan.share_of(p, number);
-  for (int query = blockIdx.x % blocks_per_head; query < item.q_room(p); query += blocks_per_head)
+  const int first = share.splits == 1 ? item.q_end : 0, end = sequence.is_decoded(p) ? item.q_room(p) : 0;
+  for (int query = first + blockIdx.x % blocks_per_head; query < end; query += blocks_per_head)
     merge_row(p, plan, share, sequence, item, query);
+  if (blockIdx.x == 0) ptx::wait_for_previous_kernel();  // even with nothing to do, this must not end first
 }

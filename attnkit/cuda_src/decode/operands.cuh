@@ -1,6 +1,6 @@
 // Two ways to hold a block of keys or values in shared memory, and to read a square of it for the tensor cores.
 #pragma once
-#include "mma/loader.cuh"
+#include "decode/loader.cuh"
 #include "mma/squares.cuh"
 
 template <int Columns> struct Tile16 {
@@ -9,8 +9,8 @@ template <int Columns> struct Tile16 {
   // The column of q that a thread must hold as its `c`th, and the column of the result that it gets.
   static INLINE int column(int c) { return fragment_column(c); }
 
-  template <class Source> INLINE void load(Source source, int first_key, int key_end, int columns) {
-    start_loading(tile, source, first_key, key_end, columns);
+  template <class Source> INLINE void load(const KeyFinder& finder, const Source& source, int columns) {
+    finder.start_loading(tile, source, columns);
   }
   // These give the operands for 16 keys and 32 columns.
   INLINE void as_keys(Square<Element> (&to)[2], int top, int left) {
@@ -31,13 +31,10 @@ template <int Columns> struct Tile8 {
   static INLINE int column(int c) { return c / 4 * 16 + 4 * lane_in_quad() + c % 2 * 2 + c / 2 % 2; }
 
   // Rows are padded to 16 bytes.
-  template <class Source> INLINE void load(Source codes, int first_key, int key_end, int columns) {
-    const PagedMatrix<const Element> twos{reinterpret_cast<const Element*>(codes.data), codes.page_stride / 2,
-                                          codes.row_stride / 2, 1, codes.table, nullptr, codes.sequence};
-    start_loading(tile, twos, first_key, key_end, ceil_div(columns, 2));
-    static_assert(BLOCK_KV <= THREADS);
-    if (const int key = first_key + threadIdx.x; threadIdx.x < BLOCK_KV)
-      ptx::copy_or_zero<4>(&scales[threadIdx.x], &codes.scale(key), key < key_end);
+  template <class Source> INLINE void load(const KeyFinder& finder, const Source& codes, int columns) {
+    finder.start_loading(tile, codes, ceil_div(columns, 2));
+    if (lane() < finder.WARP_KEYS)
+      ptx::copy_or_zero<4>(&scales[finder.own_row()], codes.scale(finder.place), finder.key < finder.end);
   }
 
   INLINE void as_keys(Square<Element> (&to)[2], int top, int left) {

@@ -1,14 +1,16 @@
-// Decoding: a few queries against many keys, at the speed of memory. gpu/decode.py holds the host's copy of `Plan`.
-// Macros: TILE_ROWS, BLOCK_KV.
+// Decoding: a few queries against many keys, at the speed of memory.
+// Macros: TILE_ROWS, BLOCK_KV. gpu/decode_plan.py chooses them, and the numbers of `Plan`.
 //
 // A forward kernel gives a block many queries of one head. With one query it would read each key once for every query
 // head, and leave most multiprocessors idle. So here the queries of all the heads that share a key head are packed as
 // *rows*, and the keys are *split*. A work item is one tile of rows against one split. Three kernels run in turn:
-//   1_plan.cu   sizes each sequence's splits, so that all items are about as long
-//   2_cores.cu or 2_mma.cu   leaves each item's partial result in scratch memory
-//   3_merge.cu  joins them
+//   1_plan.cu              sizes each sequence's splits, so that all items are about as long
+//   2_cores.cu or 2_mma.cu writes each item's result, which goes to scratch memory if it is one of several
+//   3_merge.cu             joins those
+// Launching is most of the time of the first and last, so the three overlap where they can.
 #pragma once
-#include "common/work.cuh"
+#include "common/row_end.cuh"
+#include "ptx/overlap.cuh"
 
 // With like sequences and no keys to pass over, each block can plan for itself, and the first kernel is left out.
 constexpr bool IS_PLANNED = RAGGED || Variant::hides_keys;
@@ -35,12 +37,15 @@ struct Plan {
   Share* shares;  // for each sequence, and one more whose `first_item` is the count
   Sum* partials;  // (most_items, slot_rows, v_dim + 2): a row's unnormalised result, its maximum and its sum
   int most_items, slot_rows;
-  int wanted_items, least_keys;  // for all sequences together, or
-  int each_alone;                // for each one, so that its splits, and with them its bits, depend on no other
+  int wanted_items, wanted_if_even;  // the second is for sequences that are all about as long
+  int least_keys;                    // of a split
+  int each_alone;                    // each sequence gets that many, so that its bits depend on no other
+  int merges;                        // whether the third kernel follows
 
   // `all_work` is the sum of tiles * keys over the sequences.
-  INLINE Share split(int first_key, int keys, int tiles, i64 all_work) const {
-    const double part = double(keys) * wanted_items / max(each_alone ? i64(keys) * tiles : all_work, i64(1));
+  INLINE Share split(int first_key, int keys, int tiles, i64 all_work, bool is_even) const {
+    const i64 work = each_alone ? i64(keys) * tiles : all_work;
+    const double part = double(keys) * (is_even ? wanted_if_even : wanted_items) / max(work, i64(1));
     const int splits = max(int(min(part, double(keys / least_keys))), 1);
     const int split_keys = max(ceil_div(ceil_div(keys, splits), BLOCK_KV), 1) * BLOCK_KV;
     return {0, first_key, split_keys, ceil_div(keys, split_keys)};
@@ -50,7 +55,7 @@ struct Plan {
     if (IS_PLANNED) return shares[number];
     const Sequence sequence(p, 0);
     const int tiles = sequence.tiles(p);
-    Share share = split(0, p.kv_len, tiles, i64(p.kv_len) * tiles * p.sequences);
+    Share share = split(0, p.kv_len, tiles, i64(p.kv_len) * tiles * p.sequences, true);
     share.first_item = number * tiles * share.splits;
     return share;
   }
@@ -74,3 +79,14 @@ struct Plan {
     return partials + (i64(item) * slot_rows + row) * (p.v_dim + 2);
   }
 };
+
+// An aligned group of `threads` writes one row. `total(column)` is yet to be divided by `row_sum`.
+template <class Total>
+INLINE void write_row(const Params& p, const WorkItem& item, int query, Sum row_max, Sum row_sum, Total total,
+                      u32 threads) {
+  const RowEnd end(p, item, query, row_max, row_sum);
+  const Sum factor = end.share * normaliser(end.row_sum);
+  for (int column = threadIdx.x % threads; column < p.v_dim; column += threads)
+    item.out(p)(query, column) = Output(Sum(total(column) * factor));
+  if (threadIdx.x % threads == 0) end.store_statistics(p, item, query);
+}

@@ -14,6 +14,8 @@ static_assert(WARPS == 4);
 struct Split : WorkItem {
   int number, first_row, rows;
   int strips, turns;  // their product is WARPS
+  int own_turn;
+  bool is_only_split;
 
   INLINE Split(const Params& p, const Plan& plan, int number) : number(number) {
     const int owner = plan.sequence_of(p, number);
@@ -26,18 +28,22 @@ struct Split : WorkItem {
     rows = min(TILE_ROWS, sequence.rows(p) - first_row);
     strips = rows <= STRIP_ROWS ? 1 : rows <= 2 * STRIP_ROWS ? 2 : 4;
     turns = WARPS / strips;
+    own_turn = warp_index() / strips;
 
     const int first_query = first_row / p.group;
     WorkItem::operator=({p, sequence, first_query, ceil_div(first_row + rows, p.group) - first_query});
     kv_begin = share.first_key + within / sequence.tiles(p) * share.split_keys;
-    kv_end = share.splits ? min(kv_end, kv_begin + share.split_keys) : 0;
+    kv_end = min(kv_end, kv_begin + share.split_keys);
+    is_only_split = share.splits == 1;
   }
 
-  INLINE int own_turn() const { return warp_index() / strips; }
-
-  // Row `r` of this warp's strip, as an item whose only query is `q_begin`. Spare rows repeat the last.
+  // Row `r` of this warp's strip. Spare rows repeat the last.
   INLINE WorkItem own_row(const Params& p, int r) const {
-    const u32 row = first_row + min(warp_index() % strips * STRIP_ROWS + r, rows - 1);
+    return row_of_tile(p, min(warp_index() % strips * STRIP_ROWS + r, rows - 1));
+  }
+  // As an item whose only query is `q_begin`.
+  INLINE WorkItem row_of_tile(const Params& p, int r) const {
+    const u32 row = first_row + r;
     WorkItem item = *this;
     item.move_by(row % p.group);
     item.q_begin = row / p.group;
@@ -46,13 +52,19 @@ struct Split : WorkItem {
   }
 };
 
+template <class Do> INLINE void for_each_split(const Params& p, const Plan& plan, Do attend) {
+  ptx::wait_for_previous_kernel();
+  if (plan.merges) ptx::let_next_kernel_start();
+  for (int number = blockIdx.x; number < plan.item_count(p); number += gridDim.x) attend(Split(p, plan, number));
+}
+
 using SplitWalk = Walk<BLOCK_KV, KEYS, true>;
 
 // Where each warp leaves its totals, in shared memory. Warp w's row r is at [w * STRIP_ROWS + r].
 struct WarpTotals {
   Sum out[TILE_ROWS][V_DIM + 1], row_max[TILE_ROWS], row_sum[TILE_ROWS];  // the spare column spreads rows over banks
 
-  // The whole block joins the turns of each row, and writes the item's partial result.
+  // The whole block joins the turns of each row, and writes the item's result.
   INLINE void store(const Params& p, const Plan& plan, const Split& item) const {
     __syncthreads();
     const int pitch = item.strips * STRIP_ROWS;
@@ -65,14 +77,21 @@ struct WarpTotals {
           shares[turn] = exp(row_max[row + turn * pitch] - largest);
           sum += shares[turn] * row_sum[row + turn * pitch];
         }
-      Sum* partial = plan.partial(p, item.number, row);
-      for (int column = lane(); column < p.v_dim; column += WARP) {
+      auto total = [&](int column) {
         Sum total = 0;
         UNROLL for (int turn = 0; turn < WARPS; ++turn)
           if (turn < item.turns) total += shares[turn] * out[row + turn * pitch][column];
-        partial[column] = total;
+        return total;
+      };
+      if (item.is_only_split) {
+        const WorkItem its = item.row_of_tile(p, row);
+        write_row(p, its, its.q_begin, largest, sum, total, WARP);
+      } else {
+        Sum* partial = plan.partial(p, item.number, row);
+        UNROLL for (int column = 0; column < V_DIM; column += WARP)
+          if (column + lane() < p.v_dim) partial[column + lane()] = total(column + lane());
+        if (lane() < 2) partial[p.v_dim + lane()] = lane() ? sum : largest;
       }
-      if (lane() < 2) partial[p.v_dim + lane()] = lane() ? sum : largest;
     }
     __syncthreads();
   }

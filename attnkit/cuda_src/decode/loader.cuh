@@ -1,0 +1,53 @@
+// Fills a tile with a block of keys or values. Macros: THREADS; COPY_BYTES, the widest aligned access for their rows.
+//
+// Finding a row in its page takes a division and a load, which is too much to repeat for each piece of it. So each warp
+// has some of the block's keys, and each lane finds one of them for all.
+#pragma once
+#include "common/shared_tile.cuh"
+#include "ptx/thread_copies.cuh"
+
+struct KeyFinder {
+  // A warp copies one panel of DOWN rows at a time, and the warps take turns down the tile.
+  static constexpr int WARPS = THREADS / WARP, WARP_KEYS = BLOCK_KV / WARPS, ACROSS = 8, DOWN = WARP / ACROSS;
+  static_assert(WARP_KEYS <= WARP);
+  int key, end;  // this lane's, and of the item
+  PageTable::Place place;
+  int next_key = -1;
+  u32 next_entry;
+
+  // Of the tile, for this warp's `i`th key.
+  static INLINE u32 row_of(u32 i) { return (i / DOWN * WARPS + threadIdx.x / WARP) * DOWN + i % DOWN; }
+  static INLINE u32 own_row() { return row_of(lane() % WARP_KEYS); }
+
+  template <class Source> INLINE void move_to(const Source& source, int first_key, int key_end) {
+    key = first_key + own_row(), end = key_end;
+    if constexpr (Source::is_paged) {
+      place = source.table.place(key == next_key ? next_entry : source.table.entry(source.sequence, key), key);
+      // Most often the following block comes next. With its entry at hand, its loads can start at once.
+      next_entry = source.table.entry(source.sequence, next_key = key + BLOCK_KV);
+    }
+  }
+
+  // Starts the copies, with zeros around the `columns` 16-bit words of each row that exists.
+  template <int Columns, class Source>
+  INLINE void start_loading(SharedTile<BLOCK_KV, Columns>& tile, const Source& source, int columns) const {
+    constexpr int COPY = COPY_BYTES / 2;
+    const i64 column_stride = COPY > 1 ? 1 : source.column_stride;
+    u64 found;
+    if constexpr (Source::is_paged) found = u64(source.row(place));
+    else found = u64(&source(key, 0));
+    const int rows = end - (key - int(own_row()));
+
+#pragma unroll(COPY == 8 ? WARP_KEYS : 1)
+    for (int down = 0; down < WARP_KEYS; down += DOWN) {
+      const int holder = down + lane() / ACROSS, row = row_of(holder);
+      const Element* from = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, found, holder));
+      UNROLL for (int left = 0; left < Columns; left += PANEL_COLUMNS)
+        UNROLL for (int i = 0; i < 8; i += COPY) {
+          const int column = left + lane() % ACROSS * 8;
+          ptx::stream_or_zero<COPY_BYTES>(&tile(row, column) + i, from + (column + i) * column_stride,
+                                          row < rows && column + i < columns);
+        }
+    }
+  }
+};

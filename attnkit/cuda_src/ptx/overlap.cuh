@@ -1,0 +1,21 @@
+// From compute capability 9.0, a kernel that is launched with `starts_early` may start while the one before it runs.
+// Elsewhere, and in an ordinary launch, these do nothing.
+#pragma once
+#include "ptx/basics.cuh"
+
+namespace ptx {
+
+INLINE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Returns once that has ended, and all that it wrote can be seen.
+INLINE void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+}  // namespace ptx
