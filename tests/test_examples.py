@@ -40,6 +40,11 @@ def test_the_example_learns_to_copy(device):
     assert printed.endswith("3 places back")
 
 
+def test_the_decoding_example(capsys):
+    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text("utf-8"), re.DOTALL)[0], {})
+    assert capsys.readouterr().out == "[50  0 50]\n"
+
+
 def test_the_gradients_example(capsys):
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "gradients.md").read_text("utf-8"), re.DOTALL)[0], {})
     assert capsys.readouterr().out == "(2, 4, 100, 64) (4, 1, 100) (4,)\n"

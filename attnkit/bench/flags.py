@@ -222,6 +222,7 @@ def _workloads(flags: argparse.Namespace, device: str, chosen: Extras) -> list[W
         return [
             cell._replace(dtype=cell.dtype if dtype is None else dtype, causal=flags.causal, extras=chosen)
             for cell in DECODE[device]
+            if not (flags.dtype == "float64" and cell.cached and cell.cached.quantized)
         ]
     if flags.grid:
         _refuse(flags, (*_SHAPE_FLAGS, *_OPTION_FLAGS, "causal", "inputs"), "--grid")
