@@ -1,7 +1,7 @@
 """The host half of the decoding kernel: lay out scratch memory and partial results, and run the two phases."""
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from attnkit.cpu.decode_products import TILE
 from attnkit.cpu.fields import (
     address,
     forward_fields,
+    is_uniform,
     laid_out,
     sequence_table,
     shared_fields,
@@ -19,28 +20,52 @@ from attnkit.cpu.fields import (
 )
 from attnkit.cpu.panels import OUT
 from attnkit.cpu.vector import HOST
-from attnkit.problem import Operands, Problem, Sequences
+from attnkit.problem import MAX_DECODED_QUERIES, Operands, Problem, Sequences
 from attnkit.sizes import ceil_div, round_up
 
 _LEAST_BYTES_PER_THREAD = 2**17  # about what waking a thread costs
 
 
-def configuration(most_threads: int) -> dict[str, int]:
-    return {"block_kv": BLOCK_KV, "split_keys": SPLIT_KEYS, "threads": most_threads}
+class Plan(NamedTuple):
+    table: np.ndarray
+    tasks: int
+    block_q: int
+    threads: int
+    the_rest: Sequences | None  # if others are left to do: all of them, with no room in those that are decoded
+
+    def configuration(self) -> dict[str, int]:
+        return {"block_kv": BLOCK_KV, "split_keys": SPLIT_KEYS, "threads": self.threads}
 
 
-def run(problem: Problem, operands: Operands, sequences: Sequences, chosen: np.ndarray, most_threads: int) -> None:
-    """Only the `chosen` sequences."""
-    operands = with_plain_table(operands)
-    row_counts = problem.group * sequences.q_length * chosen
+def plan(problem: Problem, operands: Operands, most_threads: int) -> Plan | None:
+    """None if no sequence is to be decoded. Each is judged alone, so that its bits are its own."""
+    if is_uniform(problem, operands):
+        return _uniform_plan(problem, most_threads)
+    return _plan(problem, problem.locate(operands), most_threads)
+
+
+@functools.lru_cache(maxsize=16)
+def _uniform_plan(problem: Problem, most_threads: int) -> Plan | None:
+    return _plan(problem, problem.locate(Operands(None, None, None)), most_threads)
+
+
+def _plan(problem: Problem, sequences: Sequences, most_threads: int) -> Plan | None:
+    row_counts = problem.group * sequences.q_length * (sequences.q_length <= MAX_DECODED_QUERIES)
+    if not (most_rows := int(row_counts.max())):
+        return None
     tasks = problem.kv_heads * -(-row_counts // MOST_ROWS) * split_count.py_func(sequences.kv_length)
-    table, (words, _held) = sequence_table(sequences, tasks), words_of(operands)
-    total, block_q = int(table["first_task"][-1]), min(MOST_ROWS, int(row_counts.max()))
-    fixed, thread_bytes, row_bytes = _fixed_fields(problem)
-    keys = problem.kv_heads * int(sequences.kv_length @ ((row_counts + TILE - 1) // TILE))
-    work_bytes = keys * (problem.dim + problem.v_dim) * problem.sum_dtype.itemsize
+    table, keys = sequence_table(sequences, tasks), problem.kv_heads * int(sequences.kv_length @ -(-row_counts // TILE))
+    total, work_bytes = int(table["first_task"][-1]), keys * (problem.dim + problem.v_dim) * problem.sum_dtype.itemsize
     threads = max(1, min(most_threads, total, work_bytes // _LEAST_BYTES_PER_THREAD))
+    room = sequences.q_room * (row_counts == 0)
+    return Plan(
+        table, total, min(MOST_ROWS, most_rows), threads, sequences._replace(q_room=room) if room.any() else None
+    )
 
+
+def run(problem: Problem, operands: Operands, plan: Plan) -> None:
+    (table, total, block_q, threads, _), operands = plan, with_plain_table(operands)
+    (words, _held), (fixed, thread_bytes, row_bytes) = words_of(operands), _fixed_fields(problem)
     buffer = scratch.take(threads * thread_bytes + total * block_q * row_bytes + HOST.vector_bytes)
     start = round_up(address(buffer), HOST.vector_bytes)
     values = (

@@ -30,6 +30,11 @@ def words_of(operands: Operands) -> tuple[np.ndarray | None, list[Any]]:
     return np.frombuffer(tape.words(arguments, address), np.int64) if arguments else None, arguments
 
 
+def is_uniform(problem: Problem, operands: Operands) -> bool:
+    """Whether the problem alone says where its sequences lie."""
+    return not problem.ragged and operands.q_offsets is None and operands.kv_offsets is None
+
+
 def with_plain_table(operands: Operands) -> Operands:
     if operands.page_table is None:
         return operands

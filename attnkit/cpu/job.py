@@ -1,15 +1,24 @@
 """The host half of the forward vector kernel: choose tiles and threads, lay out scratch memory, run the job."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from attnkit.cpu import hooks, parallel, record, rows, scratch, simd
-from attnkit.cpu.fields import address, forward_fields, pitch, sequence_table, shared_fields, with_plain_table, words_of
+from attnkit.cpu.fields import (
+    address,
+    forward_fields,
+    is_uniform,
+    pitch,
+    sequence_table,
+    shared_fields,
+    with_plain_table,
+    words_of,
+)
 from attnkit.cpu.panels import SPARE_ROWS, panel_vectors
 from attnkit.cpu.vector import HOST
-from attnkit.problem import Operands, Problem
+from attnkit.problem import Operands, Problem, Sequences
 from attnkit.sizes import ceil_div, round_up
 
 _LEAST_FLOPS_PER_THREAD = 1_000_000  # about what waking a thread costs
@@ -37,13 +46,13 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
     )
 
 
-def run(problem: Problem, operands: Operands, plan: Plan, chosen: Any = True) -> None:
-    """`chosen` may leave out some sequences of a ragged problem."""
+def run(problem: Problem, operands: Operands, plan: Plan, sequences: Sequences | None = None) -> None:
+    """`sequences` may stand in for those of a ragged problem."""
     (fixed, scratch_bytes), operands = _fixed_fields(problem, plan), with_plain_table(operands)
-    is_uniform = not problem.ragged and operands.q_offsets is None and operands.kv_offsets is None
-    table = (
-        _uniform_table(problem, plan.lanes) if is_uniform else _sequence_table(problem, operands, plan.lanes, chosen)
-    )
+    if is_uniform(problem, operands):
+        table = _uniform_table(problem, plan.lanes)
+    else:
+        table = _sequence_table(problem, sequences or problem.locate(operands), plan.lanes)
     words, _held = words_of(operands)
     buffer = scratch.take(scratch_bytes + HOST.vector_bytes)
     varying = forward_fields(operands, words, table, round_up(address(buffer), HOST.vector_bytes))
@@ -52,14 +61,13 @@ def run(problem: Problem, operands: Operands, plan: Plan, chosen: Any = True) ->
     scratch.give_back(buffer)
 
 
-def _sequence_table(problem: Problem, operands: Operands, lanes: int, chosen: Any = True) -> np.ndarray:
-    sequences = problem.locate(operands)
-    return sequence_table(sequences, problem.heads * -(-sequences.q_room // lanes) * chosen)
+def _sequence_table(problem: Problem, sequences: Sequences, lanes: int) -> np.ndarray:
+    return sequence_table(sequences, problem.heads * -(-sequences.q_room // lanes))
 
 
 @functools.lru_cache(maxsize=16)
 def _uniform_table(problem: Problem, lanes: int) -> np.ndarray:
-    return _sequence_table(problem, Operands(None, None, None), lanes)
+    return _sequence_table(problem, problem.locate(Operands(None, None, None)), lanes)
 
 
 @functools.lru_cache(maxsize=1024)

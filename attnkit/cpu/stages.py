@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from attnkit.cpu import row_terms
-from attnkit.problem import MAX_DECODED_QUERIES, Backward, Operands, Problem, Sequences
+from attnkit.problem import Backward, Operands, Problem
 from attnkit.stage_base import Stage, setting
+
+if TYPE_CHECKING:
+    from attnkit.cpu import decode_job
 
 MAX_SCORE_BYTES = 2**32
 _BLOCK_SIZES = range(1, 4097)
@@ -108,31 +111,28 @@ class CpuParallel(CpuSimd):
         return self.threads or parallel.default_threads()
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
-        from attnkit.cpu import decode_job, vector
+        from attnkit.cpu import vector
 
-        sequences, decoded = self._decoded(problem, operands)
-        if sequences is None:
+        if not (plan := self._decoding(problem, operands)):
             return super().configuration(problem, operands)
-        if not decoded.all():
+        if plan.the_rest:
             return {**super().configuration(problem, operands), "short_sequences": "cpu/decode.py"}
-        return {"source": "cpu/decode.py", "vectors": vector.HOST.name, **decode_job.configuration(self.most_threads())}
+        return {"source": "cpu/decode.py", "vectors": vector.HOST.name, **plan.configuration()}
 
     def forward(self, problem: Problem, operands: Operands) -> None:
         from attnkit.cpu import decode_job, job
 
-        (sequences, decoded), threads = self._decoded(problem, operands), self.most_threads()
-        if sequences is None:
+        if not (plan := self._decoding(problem, operands)):
             return super().forward(problem, operands)
-        decode_job.run(problem, operands, sequences, decoded, threads)
-        if sequences.q_room[~decoded].any():
-            job.run(problem, operands, job.plan(problem, None, None, threads), ~decoded)
+        decode_job.run(problem, operands, plan)
+        if plan.the_rest:
+            job.run(problem, operands, job.plan(problem, None, None, self.most_threads()), plan.the_rest)
 
-    def _decoded(self, problem: Problem, operands: Operands) -> tuple[Sequences | None, Any]:
-        """Which sequences go to the decoding kernel, if any. Each is judged alone, so that its bits are its own."""
+    def _decoding(self, problem: Problem, operands: Operands) -> "decode_job.Plan | None":
+        from attnkit.cpu import decode_job
+
         # Row statistics are for a backward pass, which must meet the very scores of its own kernel.
         wants_panels = self.block_q or self.block_kv or operands.row_max is not None
-        if wants_panels or (problem.q_len > MAX_DECODED_QUERIES and not problem.ragged):
-            return None, None
-        sequences = problem.locate(operands)
-        decoded = (sequences.q_length > 0) & (sequences.q_length <= MAX_DECODED_QUERIES)
-        return sequences if decoded.any() else None, decoded
+        if wants_panels or not (problem.few_queries or problem.ragged):
+            return None
+        return decode_job.plan(problem, operands, self.most_threads())
