@@ -55,7 +55,7 @@ def test_it_is_chosen_for_up_to_16_queries_unless_tiles_are_set(stage, dtype):
     ("gpu.hopper", BF16),
 )
 @pytest.mark.parametrize(("group", "q_len"), [(1, 1), (4, 1), (7, 1), (5, 3), (5, 6), (9, 16)])
-@pytest.mark.parametrize(("kv_len", "dims"), [(1, (128, 128)), (1025, (128, 64)), (2047, (33, 7)), (130, (256, 80))])
+@pytest.mark.parametrize(("kv_len", "dims"), [(1, (128, 128)), (2049, (128, 64)), (2047, (33, 7)), (130, (256, 80))])
 def test_groups_queries_and_dims(stage, dtype, group, q_len, kv_len, dims):
     inputs = Shape(2, 2 * group, 2, q_len, kv_len, *dims).random_inputs(dtype)
     assert_accurate(stage, *inputs, causal=True, deterministic=kv_len == 1)

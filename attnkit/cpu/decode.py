@@ -24,7 +24,7 @@ from attnkit.cpu.simd import stretch
 from attnkit.cpu.tasks import clear, sequence_at, sequence_of, task_count
 from attnkit.cpu.vector import as_scalars, as_vectors, exp, filled, largest_lane, maximum, multiply_add, sum_of_lanes
 
-BLOCK_KV, SPLIT_KEYS, MOST_ROWS = 128, 1024, 64
+BLOCK_KV, SPLIT_KEYS, MOST_ROWS = 64, 2048, 64
 ATTEND, MERGE = range(2)
 
 
@@ -116,8 +116,12 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
         v = _rows_in_place(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar))
 
         for top in range(0, row_count, TILE):
-            k_ahead, v_ahead = (job.dim * job.sum_bytes, job.v_dim * job.sum_bytes) if top == 0 else (0, 0)
-            find_scores(weights, BLOCK_KV, advance(q, top * job.pitch), job.pitch, k, keys, job.dim, v, v_ahead)
+            step = 1 if top == 0 else 0  # once is enough to ask for the next block
+            ahead = (
+                (k[0] + keys * k[1], 0, job.dim * job.sum_bytes, step * k[1]),
+                (v[0] + keys * v[1], 0, job.v_dim * job.sum_bytes, step * v[1]),
+            )
+            ahead = find_scores(weights, BLOCK_KV, advance(q, top * job.pitch), job.pitch, k, keys, job.dim, ahead)
             for row in range(top, min(top + TILE, row_count)):
                 head, query = divmod(first_row + row, queries)
                 whose = job.words, job.batch_origin + number, job.head_origin + first_head + head
@@ -126,7 +130,7 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
                 partial = _partial(job, task, row, scalar)
                 _weigh(job, scratch, advance(weights, (row - top) * BLOCK_KV), partial, at, place, scalar)
             out = advance(_partial(job, task, top, scalar), OUT)
-            add_values(out, OUT + columns, min(TILE, row_count - top), weights, BLOCK_KV, v, keys, columns, k, k_ahead)
+            add_values(out, OUT + columns, min(TILE, row_count - top), weights, BLOCK_KV, v, keys, columns, ahead)
 
 
 @jit.inline

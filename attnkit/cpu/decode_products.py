@@ -1,6 +1,7 @@
 """The two products of decoding, for TILE rows at a time. `k` and `v` are each an address and a stride in bytes.
 
-While one product reads its operand, it asks for the next one's ahead of time.
+Memory must go on working while the products do. So each of their steps, which uses one vector's worth of keys or
+values, asks for as much of the next block. A burst of requests would stall the core, and then leave memory idle.
 """
 
 from typing import Any
@@ -17,79 +18,110 @@ from attnkit.cpu.vector import add_outer_product, filled, vector_at
 TILE = 4
 _CACHE_LINE = 64
 _VECTOR_BYTES, _REGISTER_BYTES = vector.HOST.vector_bytes, vector.HOST.register_bytes
-_KEYS_AT_ONCE = vector.HOST.registers  # so that their sums fill TILE vectors' registers
+_KEYS_AT_ONCE = vector.HOST.registers  # a vector of sums holds one register for each
+
+
+def _pick(builder: Any, first: Any, second: Any, lanes: range) -> Any:
+    return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(list(lanes)))
 
 
 def _sum_each(builder: Any, registers: list[Any]) -> list[Any]:
     """Registers whose lanes are the sums of those given, in order. Each step halves two registers into one."""
     lanes = registers[0].type.count
     for _ in range(lanes.bit_length() - 1):
-        halves = [ir.VectorType(ir.IntType(32), lanes)(list(range(odd, 2 * lanes, 2))) for odd in (0, 1)]
         pairs = zip(registers[::2], registers[1::2] or registers, strict=True)
-        registers = [builder.fadd(*(builder.shuffle_vector(a, b, half) for half in halves)) for a, b in pairs]
+        registers = [
+            builder.fadd(*(_pick(builder, a, b, range(odd, 2 * lanes, 2)) for odd in (0, 1))) for a, b in pairs
+        ]
     return registers
 
 
-@intrinsic
-def _store_dots(typing: Any, scores: Any, width: Any, q: Any, pitch: Any, k: Any, last: Any, dim: Any) -> Any:
-    """scores[row * width + key] = dot(q[row * pitch :], k[min(key, last)]), for TILE rows and _KEYS_AT_ONCE keys."""
-    lanes = 8 * _REGISTER_BYTES // q.dtype.bitwidth
+def _join(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        parts = [_pick(builder, a, b, range(2 * a.type.count)) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
 
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        target, row_width, queries, q_pitch, keys, last_key, columns = arguments
-        register, integer = ir.VectorType(context.get_value_type(q.dtype), lanes), columns.type
-        start, stride = cgutils.unpack_tuple(builder, keys)
-        q_rows = [builder.gep(queries, [builder.mul(q_pitch, integer(row))]) for row in range(TILE)]
-        k_rows = []
+
+@intrinsic
+def _add_dots(typing: Any, sums: Any, q: Any, pitch: Any, k: Any, last: Any) -> Any:
+    """Register `key` of sums[row] += q[row * pitch :] * k[min(key, last)], for one register's worth of columns."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result, queries, q_pitch, keys, last_key = arguments
+        register = ir.VectorType(context.get_value_type(q.dtype), sums.dtype.lanes // _KEYS_AT_ONCE).as_pointer()
+        (start, stride), integer, right = cgutils.unpack_tuple(builder, keys), q_pitch.type, []
         for key in map(integer, range(_KEYS_AT_ONCE)):
             clamped = builder.select(builder.icmp_signed("<", key, last_key), key, last_key)
-            k_rows.append(builder.inttoptr(builder.add(start, builder.mul(stride, clamped)), queries.type))
-        sums = [cgutils.alloca_once_value(builder, register(None)) for _ in range(TILE * _KEYS_AT_ONCE)]
-        with cgutils.for_range_slice(builder, integer(0), columns, integer(lanes)) as (column, _):
-            left, right = (
-                [
-                    builder.load(builder.bitcast(builder.gep(row, [column]), register.as_pointer()), align=1)
-                    for row in rows
-                ]
-                for rows in (q_rows, k_rows)
-            )
-            for total, (a, b) in zip(sums, [(a, b) for a in left for b in right], strict=True):
-                builder.store(vector.emit_multiply_add(builder, a, b, builder.load(total)), total)
-        dots = _sum_each(builder, [builder.load(total) for total in sums])
-        for i in range(len(sums)):
+            address = builder.add(start, builder.mul(stride, clamped))
+            right.append(builder.load(builder.inttoptr(address, register), align=1))
+        for row in range(TILE):
+            address = builder.bitcast(builder.gep(queries, [builder.mul(q_pitch, integer(row))]), register)
+            left = _join(builder, [builder.load(address, align=1)] * _KEYS_AT_ONCE)
+            total = vector.emit_multiply_add(builder, left, _join(builder, right), builder.extract_value(result, row))
+            result = builder.insert_value(result, total, row)
+        return result
+
+    return sums(sums, q, types.intp, types.UniTuple(types.int64, 2), types.intp), emit
+
+
+@intrinsic
+def _store_dots(typing: Any, scores: Any, width: Any, sums: Any) -> Any:
+    """scores[row * width + key] = the sum of register `key` of sums[row]."""
+    lanes = sums.dtype.lanes // _KEYS_AT_ONCE
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        target, row_width, rows = arguments
+        parts, integer = [range(key * lanes, (key + 1) * lanes) for key in range(_KEYS_AT_ONCE)], row_width.type
+        dots = _sum_each(
+            builder, [_pick(builder, x, x, part) for x in cgutils.unpack_tuple(builder, rows) for part in parts]
+        )
+        for i in range(TILE * _KEYS_AT_ONCE):
             place = builder.add(builder.mul(row_width, integer(i // _KEYS_AT_ONCE)), integer(i % _KEYS_AT_ONCE))
             dot = builder.extract_element(dots[i // lanes], ir.IntType(32)(i % lanes))
             builder.store(dot, builder.gep(target, [place]))
 
-    return types.void(scores, types.intp, q, types.intp, types.UniTuple(types.int64, 2), types.intp, types.intp), emit
+    return types.void(scores, types.intp, sums), emit
 
 
 @jit.inline
-def _prefetch_row(rows: Any, row: int, first_byte: int, end_byte: int) -> None:
-    for byte in range(first_byte, end_byte, _CACHE_LINE):
-        prefetch(rows[0] + row * rows[1] + byte)
+def _ask_for_half(cursor: Any) -> Any:
+    """Prefetches half a vector and moves on. A cursor is (a row's address, the byte reached, its size, the stride)."""
+    (row, byte, row_bytes, stride), size = cursor, _VECTOR_BYTES // 2
+    for line in range(0, size, _CACHE_LINE):
+        prefetch(row + byte + line)
+    is_done = byte + size >= row_bytes
+    return row + (stride if is_done else 0), 0 if is_done else byte + size, row_bytes, stride
 
 
 @jit.inline
-def find_scores(scores: Any, width: int, q: Any, pitch: int, k: Any, keys: int, dim: int, v: Any, v_bytes: int) -> None:
-    """It asks for `v_bytes` of each of these keys' values."""
+def _ask(ahead: Any) -> Any:
+    """`ahead` has a cursor in the next block's keys, and one in its values."""
+    return _ask_for_half(ahead[0]), _ask_for_half(ahead[1])
+
+
+@jit.inline
+def find_scores(scores: Any, width: int, q: Any, pitch: int, k: Any, keys: int, dim: int, ahead: Any) -> Any:
+    vectors = vector.as_vectors(scores)
+    zero, step = filled(vectors, 0), vector.lane_count(vectors) // _KEYS_AT_ONCE
     for key in range(0, keys, _KEYS_AT_ONCE):
-        for ahead in range(_KEYS_AT_ONCE):
-            _prefetch_row(v, key + ahead, 0, v_bytes)
-        _store_dots(advance(scores, key), width, q, pitch, (k[0] + key * k[1], k[1]), keys - 1 - key, dim)
+        sums = zero, zero, zero, zero
+        for i in range((dim + step - 1) // step):
+            ahead, start = _ask(ahead), k[0] + key * k[1] + i * _REGISTER_BYTES
+            sums = _add_dots(sums, advance(q, i * step), pitch, (start, k[1]), keys - 1 - key)
+        _store_dots(advance(scores, key), width, sums)
+    return ahead
 
 
 @jit.inline
 def add_values(
-    out: Any, pitch: int, rows: int, weights: Any, width: int, v: Any, keys: int, columns: int, k: Any, k_bytes: int
+    out: Any, pitch: int, rows: int, weights: Any, width: int, v: Any, keys: int, columns: int, ahead: Any
 ) -> None:
-    """out[row * pitch + column] += weights v, in vectors. It asks for `k_bytes` of each of the keys that follow."""
-    zero, vector_bytes = filled(out, 0), _VECTOR_BYTES
+    """out[row * pitch + column] += weights v, in vectors."""
+    zero = filled(out, 0)
     for column in range(columns):
-        sums, left = (zero, zero, zero, zero), column * vector_bytes
-        right = k_bytes if column + 1 == columns else min(k_bytes, left + vector_bytes)
+        sums, left = (zero, zero, zero, zero), column * _VECTOR_BYTES
         for key in range(keys):
-            _prefetch_row(k, keys + key, left, right)
+            ahead = _ask(ahead)
             sums = add_outer_product(sums, advance(weights, key), width, vector_at(out, v[0] + key * v[1] + left))
         for row in range(TILE):
             if row < rows:
