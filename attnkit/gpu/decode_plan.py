@@ -6,7 +6,7 @@ from attnkit.cuda_runtime import Gpu
 from attnkit.problem import MAX_DECODED_QUERIES, Problem
 from attnkit.sizes import ceil_div, round_up
 
-WARP, WARPS, MOST_MERGE_WARPS = 32, 4, 16
+WARP, WARPS, MOST_MERGE_WARPS = 32, 4, 8
 _SHARE_BYTES = 16
 _FEWEST_KEYS = 64  # up to these there is nothing to split, and a forward kernel needs only one launch
 _LEAST_SPLIT_KEYS = 256
@@ -81,7 +81,7 @@ def plan_for(problem: Problem, gpu: Gpu, has_tensor_cores: bool) -> Plan:
     resident = gpu.multiprocessors * tiles.resident_blocks
     sizes = _sizes(problem, gpu, tiles, resident)
     # One row may have all the splits, but many warps for each of many rows would stand in each other's way.
-    merge_warps = min(MOST_MERGE_WARPS, max(1, 32 * gpu.multiprocessors // problem.rows))
+    merge_warps = min(MOST_MERGE_WARPS, max(1, 16 * gpu.multiprocessors // problem.rows))
     shares_bytes = _SHARE_BYTES * (problem.sequences + 1)
     partial_bytes = sizes.most_items * sizes.slot_rows * (problem.v_dim + 2) * problem.sum_dtype.itemsize
     return Plan(

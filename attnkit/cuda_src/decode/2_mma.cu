@@ -95,8 +95,22 @@ INLINE void attend(const Params& p, const Split& item, Shared& shared) {
   }
 }
 
+// Memory stands idle while one kernel ends and the next begins. Where finding the first keys takes no load, they can
+// be on their way by then.
+INLINE void prefetch_first_block(const Params& p, const Plan& plan) {
+#if !PAGED
+  if (IS_PLANNED || COPY_BYTES < 16 || p.queries.offsets || p.keys.offsets || blockIdx.x >= plan.item_count(p)) return;
+  const Split item(p, plan, blockIdx.x);
+  const auto rows = threadIdx.x ? item.v(p) : item.k(p);
+  const int columns = threadIdx.x ? p.v_dim : p.dim, keys = min(BLOCK_KV, item.kv_end - item.kv_begin);
+  if (threadIdx.x < 2 && rows.row_stride == columns && keys > 0)
+    ptx::prefetch(&rows(item.kv_begin, 0), keys * columns * sizeof(Element));
+#endif
+}
+
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void decode(const Params p, const Plan plan) {
   Shared& shared = shared_memory<Shared>();
+  prefetch_first_block(p, plan);
   for_each_split(p, plan, [&](const Split& item) {
     attend(p, item, shared);
     shared.totals.store(p, plan, item);

@@ -18,4 +18,11 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// Brings aligned runs of 16 bytes into the L2 cache. That is safe before the wait, since all writes go there too.
+INLINE void prefetch(const void* start, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
+#endif
+}
+
 }  // namespace ptx
