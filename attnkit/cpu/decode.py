@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from attnkit.cpu import jit, pointers
-from attnkit.cpu.decode_products import TILE, add_values, find_scores
-from attnkit.cpu.pages import copy_keys, first_run
+from attnkit.cpu.decode_products import BLOCK_KV, TILE, add_values, find_scores
+from attnkit.cpu.pages import copy_keys, list_addresses
 from attnkit.cpu.panels import OUT, ROW_MAX, ROW_SUM, copy_rows, end_row, row_address
 from attnkit.cpu.pointers import address_of, advance, at_address, call, fetch_and_add
 from attnkit.cpu.record import DECODE_JOB_TYPE, TAKEN_AT
@@ -24,7 +24,7 @@ from attnkit.cpu.simd import stretch
 from attnkit.cpu.tasks import clear, sequence_at, sequence_of, task_count
 from attnkit.cpu.vector import as_scalars, as_vectors, exp, filled, largest_lane, maximum, multiply_add, sum_of_lanes
 
-BLOCK_KV, SPLIT_KEYS, MOST_ROWS = 64, 2048, 64
+SPLIT_KEYS, MOST_ROWS = 2048, 64
 ATTEND, MERGE = range(2)
 
 
@@ -41,14 +41,15 @@ def _partial(job: Any, task: int, row: int, scalar: Any) -> Any:
 
 
 @jit.inline
-def _rows_in_place(job: Any, tensor: Any, scales: int, place: Any, columns: int, buffer: Any) -> tuple[int, int]:
-    """The address and stride of some rows, as whole vectors of the sums' dtype. They are copied only if need be."""
-    (number, head, first, rows), size = place, job.sum_bytes
-    page, row, together = first_run(job, number, first, rows)
-    if together == rows and job.input_bytes == size == tensor.column_stride and columns % job.lanes == 0:
-        return row_address(tensor, page, head, row), tensor.row_stride
-    copy_keys(job, tensor, scales, place, columns, buffer)
-    return address_of(buffer), job.pitch * size
+def _list_rows(job: Any, tensor: Any, scales: int, place: Any, columns: int, buffer: Any, rows: Any) -> None:
+    """Lists where a block's rows lie as whole vectors of the sums' dtype. They are copied only if need be."""
+    size, (_, _, _, count) = job.sum_bytes, place
+    if job.input_bytes == size == tensor.column_stride and columns % job.lanes == 0:
+        list_addresses(job, tensor, place, rows, BLOCK_KV)
+    else:
+        copy_keys(job, tensor, scales, place, columns, buffer)
+        for row in range(BLOCK_KV):
+            rows[row] = address_of(buffer) + min(row, count - 1) * job.pitch * size
 
 
 @jit.inline
@@ -99,6 +100,8 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
         for i in range(OUT + columns):
             partial[i] = filled(partial, job.lowest if i == ROW_MAX else 0)
 
+    k, zero = at_address(scratch + job.lists_at, np.int64), np.int64(0)
+    v, next_k, next_v = advance(k, BLOCK_KV), advance(k, 2 * BLOCK_KV), advance(k, 3 * BLOCK_KV)
     kv_end = min(sequence.kv_length, (split + 1) * SPLIT_KEYS)
     for j in range(split * SPLIT_KEYS, kv_end, BLOCK_KV):
         first, end = BLOCK_KV, 0
@@ -112,16 +115,17 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
             continue
         keys, kv_row = end - first, sequence.kv_start + j + first
         block = number, kv_head, kv_row, keys
-        k = _rows_in_place(job, job.k, job.k_scales, block, job.dim, at_address(scratch + job.keys_at, scalar))
-        v = _rows_in_place(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar))
+        _list_rows(job, job.k, job.k_scales, block, job.dim, at_address(scratch + job.keys_at, scalar), k)
+        _list_rows(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar), v)
+        left = sequence.kv_length - j - BLOCK_KV
+        if left > 0:
+            block = number, kv_head, sequence.kv_start + j + BLOCK_KV, min(left, BLOCK_KV)
+        list_addresses(job, job.k, block, next_k, BLOCK_KV)
+        list_addresses(job, job.v, block, next_v, BLOCK_KV)
+        ahead = (next_k, job.dim * job.input_bytes, zero, zero), (next_v, job.v_dim * job.input_bytes, zero, zero)
 
         for top in range(0, row_count, TILE):
-            step = 1 if top == 0 else 0  # once is enough to ask for the next block
-            ahead = (
-                (k[0] + keys * k[1], 0, job.dim * job.sum_bytes, step * k[1]),
-                (v[0] + keys * v[1], 0, job.v_dim * job.sum_bytes, step * v[1]),
-            )
-            ahead = find_scores(weights, BLOCK_KV, advance(q, top * job.pitch), job.pitch, k, keys, job.dim, ahead)
+            ahead = find_scores(weights, advance(q, top * job.pitch), job.pitch, k, keys, job.dim, ahead)
             for row in range(top, min(top + TILE, row_count)):
                 head, query = divmod(first_row + row, queries)
                 whose = job.words, job.batch_origin + number, job.head_origin + first_head + head
@@ -130,7 +134,7 @@ def attend(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: A
                 partial = _partial(job, task, row, scalar)
                 _weigh(job, scratch, advance(weights, (row - top) * BLOCK_KV), partial, at, place, scalar)
             out = advance(_partial(job, task, top, scalar), OUT)
-            add_values(out, OUT + columns, min(TILE, row_count - top), weights, BLOCK_KV, v, keys, columns, ahead)
+            ahead = add_values(out, OUT + columns, min(TILE, row_count - top), weights, v, keys, columns, ahead)
 
 
 @jit.inline

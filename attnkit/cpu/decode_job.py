@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit.cpu import decode, hooks, parallel, record, rows, scratch
-from attnkit.cpu.decode import BLOCK_KV, MOST_ROWS, SPLIT_KEYS, split_count
-from attnkit.cpu.decode_products import TILE
+from attnkit.cpu.decode import MOST_ROWS, SPLIT_KEYS, split_count
+from attnkit.cpu.decode_products import BLOCK_KV, TILE
 from attnkit.cpu.fields import (
     address,
     forward_fields,
@@ -96,7 +96,7 @@ def _fixed_fields(problem: Problem) -> tuple[tuple[Any, ...], int, int]:
     }
     values = {
         **shared_fields(problem, hooks.row_hooks(problem.causal, problem.variant, sums)),
-        **laid_out({name: elements * size for name, elements in sizes.items()}),
+        **laid_out({name: elements * size for name, elements in sizes.items()} | {"lists_at": 4 * BLOCK_KV * 8}),
         "taken": 0,
         "lanes": lanes,
         "pitch": pitch,

@@ -1,4 +1,4 @@
-"""The two products of decoding, for TILE rows at a time. `k` and `v` are each an address and a stride in bytes.
+"""The two products of decoding, for TILE rows at a time. `k` and `v` each list the addresses of a block's rows.
 
 Memory must go on working while the products do. So each of their steps, which uses one vector's worth of keys or
 values, asks for as much of the next block. A burst of requests would stall the core, and then leave memory idle.
@@ -15,7 +15,7 @@ from attnkit.cpu import jit, vector
 from attnkit.cpu.pointers import advance, prefetch
 from attnkit.cpu.vector import add_outer_product, filled, vector_at
 
-TILE = 4
+TILE, BLOCK_KV = 4, 64
 _CACHE_LINE = 64
 _VECTOR_BYTES, _REGISTER_BYTES = vector.HOST.vector_bytes, vector.HOST.register_bytes
 _KEYS_AT_ONCE = vector.HOST.registers  # a vector of sums holds one register for each
@@ -43,17 +43,15 @@ def _join(builder: Any, parts: list[Any]) -> Any:
 
 
 @intrinsic
-def _add_dots(typing: Any, sums: Any, q: Any, pitch: Any, k: Any, last: Any) -> Any:
-    """Register `key` of sums[row] += q[row * pitch :] * k[min(key, last)], for one register's worth of columns."""
+def _add_dots(typing: Any, sums: Any, q: Any, pitch: Any, k: Any, byte: Any) -> Any:
+    """Register `key` of sums[row] += q[row * pitch :] * k[key][byte:], for one register's worth of columns."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        result, queries, q_pitch, keys, last_key = arguments
+        result, queries, q_pitch, keys, offset = arguments
         register = ir.VectorType(context.get_value_type(q.dtype), sums.dtype.lanes // _KEYS_AT_ONCE).as_pointer()
-        (start, stride), integer, right = cgutils.unpack_tuple(builder, keys), q_pitch.type, []
-        for key in map(integer, range(_KEYS_AT_ONCE)):
-            clamped = builder.select(builder.icmp_signed("<", key, last_key), key, last_key)
-            address = builder.add(start, builder.mul(stride, clamped))
-            right.append(builder.load(builder.inttoptr(address, register), align=1))
+        integer = q_pitch.type
+        starts = [builder.load(builder.gep(keys, [integer(key)])) for key in range(_KEYS_AT_ONCE)]
+        right = [builder.load(builder.inttoptr(builder.add(start, offset), register), align=1) for start in starts]
         for row in range(TILE):
             address = builder.bitcast(builder.gep(queries, [builder.mul(q_pitch, integer(row))]), register)
             left = _join(builder, [builder.load(address, align=1)] * _KEYS_AT_ONCE)
@@ -61,7 +59,7 @@ def _add_dots(typing: Any, sums: Any, q: Any, pitch: Any, k: Any, last: Any) -> 
             result = builder.insert_value(result, total, row)
         return result
 
-    return sums(sums, q, types.intp, types.UniTuple(types.int64, 2), types.intp), emit
+    return sums(sums, q, types.intp, k, types.intp), emit
 
 
 @intrinsic
@@ -85,12 +83,12 @@ def _store_dots(typing: Any, scores: Any, width: Any, sums: Any) -> Any:
 
 @jit.inline
 def _ask_for_half(cursor: Any) -> Any:
-    """Prefetches half a vector and moves on. A cursor is (a row's address, the byte reached, its size, the stride)."""
-    (row, byte, row_bytes, stride), size = cursor, _VECTOR_BYTES // 2
+    """Prefetches half a vector and moves on. A cursor is (a list of rows, their size, the row and byte reached)."""
+    (rows, row_bytes, row, byte), size = cursor, _VECTOR_BYTES // 2
     for line in range(0, size, _CACHE_LINE):
-        prefetch(row + byte + line)
+        prefetch(rows[row] + byte + line)
     is_done = byte + size >= row_bytes
-    return row + (stride if is_done else 0), 0 if is_done else byte + size, row_bytes, stride
+    return rows, row_bytes, min(row + is_done, BLOCK_KV - 1), 0 if is_done else byte + size
 
 
 @jit.inline
@@ -100,29 +98,28 @@ def _ask(ahead: Any) -> Any:
 
 
 @jit.inline
-def find_scores(scores: Any, width: int, q: Any, pitch: int, k: Any, keys: int, dim: int, ahead: Any) -> Any:
+def find_scores(scores: Any, q: Any, pitch: int, k: Any, keys: int, dim: int, ahead: Any) -> Any:
     vectors = vector.as_vectors(scores)
     zero, step = filled(vectors, 0), vector.lane_count(vectors) // _KEYS_AT_ONCE
     for key in range(0, keys, _KEYS_AT_ONCE):
         sums = zero, zero, zero, zero
         for i in range((dim + step - 1) // step):
-            ahead, start = _ask(ahead), k[0] + key * k[1] + i * _REGISTER_BYTES
-            sums = _add_dots(sums, advance(q, i * step), pitch, (start, k[1]), keys - 1 - key)
-        _store_dots(advance(scores, key), width, sums)
+            ahead = _ask(ahead)
+            sums = _add_dots(sums, advance(q, i * step), pitch, advance(k, key), i * _REGISTER_BYTES)
+        _store_dots(advance(scores, key), BLOCK_KV, sums)
     return ahead
 
 
 @jit.inline
-def add_values(
-    out: Any, pitch: int, rows: int, weights: Any, width: int, v: Any, keys: int, columns: int, ahead: Any
-) -> None:
+def add_values(out: Any, pitch: int, rows: int, weights: Any, v: Any, keys: int, columns: int, ahead: Any) -> Any:
     """out[row * pitch + column] += weights v, in vectors."""
     zero = filled(out, 0)
     for column in range(columns):
         sums, left = (zero, zero, zero, zero), column * _VECTOR_BYTES
         for key in range(keys):
             ahead = _ask(ahead)
-            sums = add_outer_product(sums, advance(weights, key), width, vector_at(out, v[0] + key * v[1] + left))
+            sums = add_outer_product(sums, advance(weights, key), BLOCK_KV, vector_at(out, v[key] + left))
         for row in range(TILE):
             if row < rows:
                 out[row * pitch + column] = out[row * pitch + column] + sums[row]
+    return ahead

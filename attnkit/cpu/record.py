@@ -33,7 +33,7 @@ TAKEN_AT = JOB_TYPE.offset("taken")
 
 DECODE_FIELDS = [
     *(field for field in FIXED_FIELDS if field[0] not in ("block_q", "block_kv", "threads")),
-    *_fields(np.int64, "causal sum_bytes input_bytes"),
+    *_fields(np.int64, "causal sum_bytes input_bytes lists_at"),
 ]
 DECODE_JOB = np.dtype([*_FORWARD, *DECODE_FIELDS, *_fields(np.int64, "partials block_q phase")], align=True)
 DECODE_JOB_TYPE = numba.from_dtype(DECODE_JOB)  # `taken` lies where it does in a JOB
