@@ -7,7 +7,7 @@ import numpy as np
 
 from attnkit import arrays, paging, sequences
 from attnkit.arrays import DTYPES, Array
-from attnkit.checks import check_flag, check_layout, check_number, place
+from attnkit.checks import check_flag, check_layout, check_like, check_number, place
 from attnkit.options import PLAIN, Options, check_options
 from attnkit.problem import MAX_DIM, MAX_LENGTH, Operands, Problem, sum_dtype
 
@@ -134,7 +134,7 @@ def _with_positions(
 
 def check_like_out(name: str, value: Any, call: Call) -> Array:
     array = arrays.as_array(name, value)
-    _check_like_q(name, array.dtype, arrays.gpu_of(array), call.problem.dtype, call.problem.gpu_id)
+    check_like(name, array.dtype, arrays.gpu_of(array), "q", call.problem.dtype, call.problem.gpu_id)
     if array.shape != call.out_shape:
         raise ValueError(f"{name} must have shape {call.out_shape}, got {array.shape}")
     return array
@@ -187,7 +187,7 @@ def _describe(
     if not 2 <= len(q_shape) <= 4:
         raise ValueError(f"q must have 2, 3 or 4 axes, as in (batch, heads, len, dim); got shape {q_shape}")
     for name, (shape, its_dtype, its_gpu) in (("k", k), ("v", v)):
-        _check_like_q(name, its_dtype, its_gpu, dtype, gpu_id)
+        check_like(name, its_dtype, its_gpu, "q", dtype, gpu_id)
         if max_pages is not None and len(shape) != 4:
             raise ValueError(f"with page_table, {name} must be (pages, kv_heads, page_size, dim); got shape {shape}")
         if max_pages is None and len(shape) != len(q_shape):
@@ -224,13 +224,6 @@ def _describe(
         pages=pages,
         page_size=page_size,
     )
-
-
-def _check_like_q(name: str, dtype: np.dtype, gpu: int | None, q_dtype: np.dtype, q_gpu: int | None) -> None:
-    if gpu != q_gpu:
-        raise ValueError(f"{name} must be on {place(q_gpu)}, like q; it is on {place(gpu)}")
-    if dtype != q_dtype:
-        raise TypeError(f"{name} must have the dtype of q, {q_dtype}; got {dtype}")
 
 
 def _four_sizes(shape: Shape, layout: str) -> Shape:

@@ -22,9 +22,13 @@ def is_integer(value: Any) -> bool:
 def check_integer(name: str, value: Any, least: int, most: int) -> int:
     if not is_integer(value):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}, got {value}")
+    check_range(name, int(value), least, most)
     return int(value)
+
+
+def check_range(name: str, value: int, least: int, most: int, why: str = "") -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least} to {most}{why}, got {value}")
 
 
 def check_number(name: str, value: Any) -> float:
@@ -51,6 +55,15 @@ def check_array_option(name: str, value: Any, gpu_id: int | None) -> Array:
     if arrays.gpu_of(array) not in (None, gpu_id):
         raise ValueError(f"{name} is on {place(arrays.gpu_of(array))}, but q is on {place(gpu_id)}")
     return array
+
+
+def check_like(
+    name: str, dtype: np.dtype, gpu: int | None, other: str, its_dtype: np.dtype, its_gpu: int | None
+) -> None:
+    if gpu != its_gpu:
+        raise ValueError(f"{name} must be on {place(its_gpu)}, like {other}; it is on {place(gpu)}")
+    if dtype != its_dtype:
+        raise TypeError(f"{name} must have the dtype of {other}, {its_dtype}; got {dtype}")
 
 
 def place(gpu_id: int | None) -> str:

@@ -9,14 +9,14 @@ import numpy as np
 
 from attnkit import arrays
 from attnkit.arrays import Array
-from attnkit.checks import check_array_option, is_integer
+from attnkit.checks import check_array_option, check_range, is_integer
 from attnkit.problem import MAX_DECODED_QUERIES, MAX_OFFSET, Problem
 
 
 def check_offset(name: str, value: Any, count: int, gpu_id: int | None) -> tuple[int, Array | None]:
     """The part that all sequences share, and the part that is each one's own."""
     if is_integer(value):
-        _check_range(name, int(value), -MAX_OFFSET, MAX_OFFSET)
+        check_range(name, int(value), -MAX_OFFSET, MAX_OFFSET)
         return int(value), None
     wanted = f"{name} must be an integer or one integer per sequence, shape ({count},)"
     values = _integers(name, value, wanted, gpu_id, -MAX_OFFSET, MAX_OFFSET)
@@ -79,7 +79,7 @@ def refuse_right_padding() -> NoReturn:
 def _integers(name: str, value: Any, wanted: str, gpu_id: int | None, least: int, most: int, why: str = "") -> Array:
     if isinstance(value, (list, tuple, range)) and all(map(is_integer, value)):
         for extreme in (min(value, default=0), max(value, default=0)):
-            _check_range(name, int(extreme), least, most, why)
+            check_range(name, int(extreme), least, most, why)
         return np.array(value, np.int64)
     if not hasattr(value, "__dlpack_device__") or isinstance(value, np.generic):
         raise TypeError(f"{wanted}; got {value!r}")
@@ -88,10 +88,5 @@ def _integers(name: str, value: Any, wanted: str, gpu_id: int | None, least: int
         raise TypeError(f"{wanted}; got dtype {values.dtype}")
     if isinstance(values, np.ndarray):
         for extreme in (values.min(initial=0), values.max(initial=0)):
-            _check_range(name, int(extreme), least, most, why)
+            check_range(name, int(extreme), least, most, why)
     return values
-
-
-def _check_range(name: str, value: int, least: int, most: int, why: str = "") -> None:
-    if not least <= value <= most:
-        raise ValueError(f"{name} must be from {least} to {most}{why}, got {value}")

@@ -1,7 +1,13 @@
 """Counting tiles."""
 
+from typing import TypeVar
 
-def ceil_div(count: int, step: int) -> int:
+import numpy as np
+
+_Count = TypeVar("_Count", int, np.ndarray)
+
+
+def ceil_div(count: _Count, step: int) -> _Count:
     return -(-count // step)
 
 

@@ -11,7 +11,7 @@ from attnkit.cache.pool import Pool
 from attnkit.cache.tokens import Tokens
 from attnkit.cuda_compiler import Program
 from attnkit.gpu import staging
-from attnkit.gpu.params import PAGE_TABLE, POINTER, SIDE, TENSOR, tensor
+from attnkit.gpu.params import PAGE_TABLE, POINTER, SIDE, TENSOR, pointer, tensor
 from attnkit.sizes import ceil_div
 
 _LIMITS = ("width", "page_size", "max_length", "window")
@@ -34,26 +34,22 @@ def append(ledger: Ledger, limits: Limits, pools: list[Pool], targets: np.ndarra
     """If it is refused, it writes nothing and says so in the ledger's status."""
     integers = [None if x is None else staging.contiguous(x, np.int64) for x in (targets, tokens.lengths, tokens.cuts)]
     sources = [staging.plain_copy(x) if staging.is_misaligned(x) else x for x in tokens[:2]]
-    targets_at, lengths_at, cuts_at = map(_address, integers)
+    targets_at, lengths_at, cuts_at = map(pointer, integers)
     pages, kv_heads, page_size, _ = pools[0].pages.shape
     window = -1 if limits.window is None else limits.window
     for each in _launches(
         (tokens.k.dtype, pools[0].pages.dtype),
-        (*map(_address, ledger), limits.width, page_size, limits.max_length, window),
+        (*map(pointer, ledger), limits.width, page_size, limits.max_length, window),
         (targets_at, (0, lengths_at, cuts_at, 0), tokens.sequences, tokens.rows),
-        (_address(ledger.table), limits.width, page_size, pages, kv_heads),
+        (pointer(ledger.table), limits.width, page_size, pages, kv_heads),
         tuple([_transfer(source, pool) for source, pool in zip(sources, pools, strict=True)]),
     ):
         each()
 
 
-def _address(array: Any) -> int:
-    return 0 if array is None else array.data.ptr
-
-
 def _transfer(source: Any, pool: Pool) -> tuple[Any, ...]:
     tokens, pages = (tensor(x.data.ptr, x.strides, x.itemsize) for x in (source, pool.pages))
-    return tokens, pages, _address(pool.scales), source.shape[3]
+    return tokens, pages, pointer(pool.scales), source.shape[3]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,6 +15,7 @@ from attnkit.cache.tokens import check_like_cache, check_tokens
 from attnkit.checks import check_flag, check_integer, is_integer
 from attnkit.options import check_window
 from attnkit.problem import MAX_DIM, MAX_LENGTH
+from attnkit.sizes import ceil_div
 from attnkit.stage_base import Stage
 
 _MOST_ENTRIES = 2**28  # of the page table
@@ -153,7 +154,7 @@ class KVCache:
         sequence, store = self._sequence("sequence", sequence), self._store
         with cuda_runtime.using(self._gpu_id):
             length = int(store.known().lengths[sequence])
-            pages = store.ledger.table[sequence, : -(-length // store.limits.page_size)]
+            pages = store.ledger.table[sequence, : ceil_div(length, store.limits.page_size)]
             k, v = (pool.read(pages, length, self._dtype) for pool in store.pools)
         return k, v
 

@@ -72,10 +72,8 @@ class Ledger(NamedTuple):
                 raise ValueError(
                     f"sequence {targets[i]} has {before[i]} tokens, and {tokens[i]} more would pass {name}, {most}"
                 )
-        held = -(-lengths // page_size)
-        return Change(
-            targets, tokens, held, (lengths - needed) // page_size, -(-(lengths + tokens) // page_size) - held
-        )
+        held, dropped = ceil_div(lengths, page_size), (lengths - needed) // page_size
+        return Change(targets, tokens, held, dropped, ceil_div(lengths + tokens, page_size) - held)
 
     def advance(self, change: Change, limits: Limits) -> None:
         self.starts[change.targets] += change.dropped * limits.page_size

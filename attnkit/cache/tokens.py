@@ -7,7 +7,7 @@ import numpy as np
 from attnkit import arrays, sequences
 from attnkit.arguments import four_axes
 from attnkit.arrays import Array
-from attnkit.checks import check_layout, place
+from attnkit.checks import check_layout, check_like
 
 
 class Tokens(NamedTuple):
@@ -30,10 +30,7 @@ class Tokens(NamedTuple):
 
 def check_like_cache(name: str, value: Any, dtype: np.dtype, gpu_id: int | None) -> Array:
     array = arrays.as_array(name, value)
-    if (found := arrays.gpu_of(array)) != gpu_id:
-        raise ValueError(f"{name} must be on {place(gpu_id)}, like the cache; it is on {place(found)}")
-    if array.dtype != dtype:
-        raise TypeError(f"{name} must have the dtype of the cache, {dtype}; got {array.dtype}")
+    check_like(name, array.dtype, arrays.gpu_of(array), "the cache", dtype, gpu_id)
     if not 2 <= array.ndim <= 4:
         raise ValueError(f"{name} must have 2, 3 or 4 axes, as in (batch, heads, len, dim); got shape {array.shape}")
     return array
@@ -42,13 +39,14 @@ def check_like_cache(name: str, value: Any, dtype: np.dtype, gpu_id: int | None)
 def check_tokens(k: Array, v: Array, lengths: Any, cuts: Any, layout: str, shape: tuple[int, int, int, int]) -> Tokens:
     """`shape` is (sequences, kv_heads, dim, v_dim)."""
     check_layout(layout)
-    (count, heads, dim, v_dim), gpu_id, given = shape, arrays.gpu_of(k), f"got k {k.shape} and v {v.shape}"
+    (count, heads, dim, v_dim), gpu_id, given = shape, arrays.gpu_of(k), (k.shape, v.shape)
     k, v = four_axes(k, layout), four_axes(v, layout)
     batch, rows = count if cuts is None else 1, k.shape[2]
     if (k.shape, v.shape) != ((batch, heads, rows, dim), (batch, heads, rows, v_dim)):
         axes = ["tokens", heads] if layout == "blhd" else [heads, "tokens"]
         front = ", ".join(map(str, [count] * (cuts is None) + axes))
-        raise ValueError(f"for {count} sequences, k must be ({front}, {dim}) and v ({front}, {v_dim}); {given}")
+        wanted = f"for {count} sequences, k must be ({front}, {dim}) and v ({front}, {v_dim})"
+        raise ValueError(f"{wanted}; got k {given[0]} and v {given[1]}")
     if cuts is not None:
         cuts = sequences.check_cuts("cu_seqlens", cuts, rows, gpu_id)
         if cuts.size != count + 1:

@@ -53,8 +53,9 @@ def _plan(problem: Problem, sequences: Sequences, most_threads: int) -> Plan | N
     row_counts = problem.group * sequences.q_length * (sequences.q_length <= MAX_DECODED_QUERIES)
     if not (most_rows := int(row_counts.max())):
         return None
-    tasks = problem.kv_heads * -(-row_counts // MOST_ROWS) * split_count.py_func(sequences.kv_length)
-    table, keys = sequence_table(sequences, tasks), problem.kv_heads * int(sequences.kv_length @ -(-row_counts // TILE))
+    tasks = problem.kv_heads * ceil_div(row_counts, MOST_ROWS) * split_count.py_func(sequences.kv_length)
+    table = sequence_table(sequences, tasks)
+    keys = problem.kv_heads * int(sequences.kv_length @ ceil_div(row_counts, TILE))
     total, work_bytes = int(table["first_task"][-1]), keys * (problem.dim + problem.v_dim) * problem.sum_dtype.itemsize
     threads = max(1, min(most_threads, total, work_bytes // _LEAST_BYTES_PER_THREAD))
     room = sequences.q_room * (row_counts == 0)

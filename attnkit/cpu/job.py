@@ -62,7 +62,7 @@ def run(problem: Problem, operands: Operands, plan: Plan, sequences: Sequences |
 
 
 def _sequence_table(problem: Problem, sequences: Sequences, lanes: int) -> np.ndarray:
-    return sequence_table(sequences, problem.heads * -(-sequences.q_room // lanes))
+    return sequence_table(sequences, problem.heads * ceil_div(sequences.q_room, lanes))
 
 
 @functools.lru_cache(maxsize=16)

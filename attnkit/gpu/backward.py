@@ -110,11 +110,11 @@ class Differentiable(Decoding):
         sums, limbs, starts, bias_strides = backward.totals or (None, None, (), (0,) * 4)
         places = Places(
             tuple(tensors),
-            tuple(map(_address, (rows, d_lse, backward.d_sinks))),
-            (_address(sums), _address(limbs), starts + (0,) * (MAX_SOURCES - len(starts)), bias_strides),
+            tuple(map(params.pointer, (rows, d_lse, backward.d_sinks))),
+            (params.pointer(sums), params.pointer(limbs), starts + (0,) * (MAX_SOURCES - len(starts)), bias_strides),
             backward.totals.phases if backward.totals else (ADD,),
         )
-        for each in _launches(self, problem, placement(operands), places, _address(scratch)):
+        for each in _launches(self, problem, placement(operands), places, params.pointer(scratch)):
             each()
 
     def _with_statistics(self, problem: Problem, operands: Operands) -> Operands:
@@ -170,10 +170,6 @@ def _launches(
         *(bind(each, phase) for each in passes[:1] for phase in places.phases),
         *(bind(each, ADD) for each in passes[1:]),
     ]
-
-
-def _address(array: Array | None) -> int:
-    return 0 if array is None else array.data.ptr
 
 
 def _contiguous(array: Array | None) -> Array | None:

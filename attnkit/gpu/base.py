@@ -68,7 +68,7 @@ class GpuStage(Stage):
 
     def queue(self, problem: Problem, at: Placement) -> None:
         scratch = self.scratch(problem)
-        for launch in _launches(self, problem, at, 0 if scratch is None else scratch.data.ptr):
+        for launch in _launches(self, problem, at, params.pointer(scratch)):
             launch()
 
 

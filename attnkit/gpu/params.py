@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit.arrays import address_of, broadcast_strides
+from attnkit.arrays import Array, address_of, broadcast_strides
 from attnkit.problem import Operands, Problem
 from attnkit.variants import tape
 
@@ -66,6 +66,10 @@ def placement(operands: Operands) -> Placement:
     if operands.arguments:
         at = at._replace(words=tape.words(list(operands.arguments), address_of), kept_factor=operands.kept_factor)
     return at
+
+
+def pointer(array: Array | None) -> int:
+    return 0 if array is None else array.data.ptr
 
 
 def tensor(address: int, strides: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
