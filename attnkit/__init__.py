@@ -1,5 +1,8 @@
 """A readable ladder of attention kernels, from three plain loops to Hopper."""
 
+import importlib
+from types import ModuleType
+
 from attnkit import gallery, reference
 from attnkit.api import attention, explain
 from attnkit.cache.kv_cache import KVCache
@@ -18,6 +21,7 @@ __all__ = [
     "attention_vjp",
     "explain",
     "gallery",
+    "lab",
     "merge",
     "merge_vjp",
     "reference",
@@ -25,3 +29,9 @@ __all__ = [
     "stages",
     "table",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "lab":  # on first use, so that a program that only attends does not import it
+        return importlib.import_module("attnkit.lab")
+    raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

@@ -179,9 +179,11 @@ def explain(
         configuration = {}
         if not problem.is_empty:
             configuration = dict(chosen.configuration(problem, operands._replace(out=result)))
+        untuned = registry.stage(chosen.name if stage is None else stage)
+        about = f"({chosen.idea})" + ", with saved tuning" * (chosen != untuned)
         if stage is not None:
-            return Explanation(chosen.name, f"named by the caller ({chosen.idea})", configuration, {})
+            return Explanation(chosen.name, f"named by the caller {about}", configuration, {})
         ladder = registry.fastest_first(problem.device)
-        faster = {rung.name: str(registry.refusal(rung, problem)) for rung in ladder[: ladder.index(chosen)]}
-    reason = f"the fastest {problem.device.upper()} stage that fits ({chosen.idea})"
+        faster = {rung.name: str(registry.refusal(rung, problem)) for rung in ladder[: ladder.index(untuned)]}
+    reason = f"the fastest {problem.device.upper()} stage that fits {about}"
     return Explanation(chosen.name, reason, configuration, faster)

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from attnkit import cuda_runtime
+from attnkit.errors import CompileError
 from attnkit.files import write_whole
 
 SOURCE_ROOT = Path(__file__).parent / "cuda_src"
@@ -22,10 +23,11 @@ _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
 class Program(NamedTuple):
     """Everything that decides a binary, apart from the sources and the compiler."""
 
-    file: str  # relative to cuda_src
+    file: str  # relative to cuda_src, or else one of `generated_headers`
     architecture: str  # "sm_80", "sm_90a"
     macros: tuple[tuple[str, object], ...] = ()
-    generated_headers: tuple[tuple[str, str], ...] = ()
+    generated_headers: tuple[tuple[str, str], ...] = ()  # names and texts, which hide any of ours
+    options: tuple[str, ...] = ()
 
     def macro(self, name: str) -> Any:
         return dict(self.macros)[name]
@@ -54,7 +56,7 @@ def cache_folder() -> Path:
 @functools.cache
 def build(program: Program) -> Binary:
     """The program's binary, from the disk cache if no source, header or compiler has changed since."""
-    sources = _sources()
+    sources = package_sources()
     identity = repr((program, _OPTIONS, cuda_runtime.nvrtc().nvrtcVersion()[1:], sources))
     path = cache_folder() / f"{Path(program.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.zip"
     with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as entry:
@@ -73,7 +75,7 @@ def build_together(*programs: Program) -> None:
 
 
 @functools.cache
-def _sources() -> dict[str, str]:
+def package_sources() -> dict[str, str]:
     paths = sorted(path for path in SOURCE_ROOT.rglob("*") if path.suffix in (".cu", ".cuh"))
     return {path.relative_to(SOURCE_ROOT).as_posix(): path.read_text("utf-8") for path in paths}
 
@@ -90,12 +92,13 @@ def _store(binary: Binary, path: Path) -> None:
 def _compile(program: Program, sources: Mapping[str, str]) -> Binary:
     nvrtc = cuda_runtime.nvrtc()
     # Headers go in as text, so that what is compiled is exactly what the cache key covers.
-    headers = {name: text for name, text in sources.items() if name.endswith(".cuh")}
+    headers = {name: text for name, text in sources.items() if name.endswith(".cuh") or name == program.file}
     headers.update(program.generated_headers)
-    options = [*_OPTIONS, f"-arch={program.architecture}"]
+    main = headers.pop(program.file)
+    options = [*_OPTIONS, *program.options, f"-arch={program.architecture}"]
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in program.macros]
     _, handle = nvrtc.nvrtcCreateProgram(
-        sources[program.file].encode(),
+        main.encode(),
         program.file.encode(),
         len(headers),
         [text.encode() for text in headers.values()],
@@ -109,9 +112,9 @@ def _compile(program: Program, sources: Mapping[str, str]) -> Binary:
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
-        log = fetch("ProgramLog").decode().rstrip("\0")
+        log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise RuntimeError(f"{program.file} does not compile with {' '.join(options)}:\n{log}")
+            raise CompileError(f"{program.file} does not compile:\n{log}\nThe options were {' '.join(options)}")
         return Binary(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(handle)

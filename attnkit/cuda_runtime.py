@@ -1,6 +1,7 @@
 """Find CuPy, NVRTC and the current GPU on first use, or say what is missing and how to get it."""
 
 import functools
+import shutil
 from contextlib import AbstractContextManager, nullcontext
 from types import ModuleType
 from typing import NamedTuple
@@ -61,6 +62,18 @@ def what_is_missing() -> str | None:
 def architectures() -> list[int]:
     """The compute capabilities that the installed NVRTC compiles for."""
     return list(nvrtc().nvrtcGetSupportedArchs()[1])
+
+
+def find_tool(name: str, how_to_get_it: str) -> str:
+    """One of NVIDIA's programs: on the PATH, or else in a wheel or a toolkit."""
+    if found := shutil.which(name):
+        return found
+    nvrtc()
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if found := find_nvidia_binary_utility(name):
+        return found
+    raise UnsupportedError(f"{name} is not installed, or not on the PATH; {how_to_get_it}")
 
 
 def current_gpu_id() -> int:

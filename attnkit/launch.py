@@ -1,9 +1,12 @@
 """Load compiled kernels through `cupy.RawModule` and launch them. Nothing here knows of attention."""
 
+import contextlib
 import functools
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,11 +17,10 @@ from attnkit import cuda_compiler, cuda_runtime
 from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 
-Launch = Callable[[], None]  # queues a kernel on the current stream, as often as it is called
-
 _MAX_BLOCKS = 2**31 - 1
 _held_by_graphs: list[Array] = []
 _per_thread = threading.local()
+_watcher: ContextVar["Callable[[Launch], object] | None"] = ContextVar("watcher", default=None)
 
 
 class Kernel(NamedTuple):
@@ -27,7 +29,7 @@ class Kernel(NamedTuple):
     parameters: tuple[np.dtype, ...]  # a structured dtype stands for a struct, uint64 for a pointer
     starts_early: bool = False  # see cuda_src/ptx/overlap.cuh
 
-    def bind(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> Launch:
+    def bind(self, blocks: int, threads: tuple[int, ...], *arguments: Any) -> "Launch":
         """A launch for the current GPU. Grids have one axis here, since the other two stop at 65535."""
         # A raw kernel neither counts nor converts its arguments.
         if len(arguments) != len(self.parameters):
@@ -38,9 +40,37 @@ class Kernel(NamedTuple):
         # As plain bytes: CuPy spends about a microsecond on each field of a struct, at every launch.
         by_value = tuple(x.view(f"V{x.itemsize}") for x in packed)
         function, shared_bytes = _load(self.program, self.name, cuda_runtime.current_gpu_id())
+        start: Callable[[], None] = functools.partial(function, (blocks,), threads, by_value, shared_mem=shared_bytes)
         if self.starts_early and cuda_runtime.current_gpu().capability >= 90:
-            return _EarlyLaunch(function, blocks, threads, by_value, shared_bytes)
-        return functools.partial(function, (blocks,), threads, by_value, shared_mem=shared_bytes)
+            start = _EarlyLaunch(function, blocks, threads, by_value, shared_bytes)
+        return Launch(self, function, blocks, threads, start)
+
+
+@dataclass(frozen=True, slots=True)
+class Launch:
+    """Queues a kernel on the current stream, as often as it is called."""
+
+    kernel: Kernel
+    function: Any  # CuPy's
+    blocks: int
+    threads: tuple[int, ...]
+    start: Callable[[], None]
+
+    def __call__(self) -> None:
+        if watcher := _watcher.get():
+            watcher(self)
+        else:
+            self.start()
+
+
+@contextlib.contextmanager
+def watching(watcher: Callable[[Launch], object]) -> Iterator[None]:
+    """Hands each launch to `watcher`, which may `start` it or not."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 class _EarlyLaunch:

@@ -9,6 +9,7 @@ import numpy as np
 from attnkit.arrays import DTYPES, Array, to_numpy
 
 if TYPE_CHECKING:
+    from attnkit.options import Options
     from attnkit.variants.derivative import Derivative
     from attnkit.variants.variant import Variant
 
@@ -56,6 +57,7 @@ class Operands(NamedTuple):
     bias: Array | None = None
     arguments: tuple[Any, ...] = ()
     kept_factor: float = 1.0  # makes up for dropout
+    options: "Options | None" = None  # what the variant was traced from, for a stage that is a user's function
 
 
 class Totals(NamedTuple):

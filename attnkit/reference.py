@@ -66,7 +66,8 @@ def pairs(call: Call, sequences: Sequences, among: slice, heads: slice, queries:
     """The sequences `among` must have the same lengths. `queries` counts within each."""
     first = among.start
     start, keys = sequences.q_start[first], np.arange(sequences.kv_length[first])
-    rows = np.arange(sequences.q_length[first])[queries]
+    taken = range(sequences.q_length[first])[queries]
+    rows = np.arange(taken.start, taken.stop, taken.step)
     at = (
         np.arange(among.start, among.stop)[:, None, None, None],
         np.arange(heads.start, heads.stop)[None, :, None, None],
@@ -74,7 +75,7 @@ def pairs(call: Call, sequences: Sequences, among: slice, heads: slice, queries:
         sequences.kv_pos[among, None, None, None] + keys,
     )
     batches = slice(0, 1) if call.problem.packed else among
-    index = batches, heads, slice(start + queries.start, start + queries.start + rows.size)
+    index = batches, heads, slice(start + taken.start, start + taken.stop, taken.step)
     return Pairs(call, index, slice(sequences.kv_start[first], sequences.kv_start[first] + keys.size), at)
 
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import re
 
+from attnkit import tuning
 from attnkit.cpu.stages import CpuBlocked, CpuNaive, CpuParallel, CpuSimd
 from attnkit.errors import UnsupportedError
 from attnkit.gpu.flash import GpuFlash
@@ -45,20 +46,26 @@ def stage(name: str | Stage, **settings: int | None) -> Stage:
     """
     if not isinstance(name, (str, Stage)):
         raise TypeError(f"stage must be a name such as 'cpu.simd' or a stage object, got {name!r}")
-    name, _, spelled = str(name).partition(":")
-    if name not in LADDER:
-        raise ValueError(f"there is no stage {name!r}; the stages are {', '.join(LADDER)}")
-    if not spelled and not settings:
-        return LADDER[name]
+    if isinstance(name, Stage):
+        found = name.current()
+    else:
+        name, _, spelled = name.partition(":")
+        if name not in LADDER:
+            raise ValueError(f"there is no stage {name!r}; the stages are {', '.join(LADDER)}")
+        found, settings = LADDER[name], {**read_settings(name, spelled), **settings}
+    for key in settings:
+        if key not in found.allowed:
+            raise TypeError(f"{found.name} has no setting {key!r}; it has {', '.join(found.allowed) or 'none'}")
+    return dataclasses.replace(found, **settings) if settings else found
+
+
+def read_settings(name: str, spelled: str) -> dict[str, int]:
+    settings: dict[str, int] = {}
     for pair in filter(None, spelled.split(",")):
         if not (match := re.fullmatch(r"\s*(\w+)\s*=\s*(-?\d+)\s*", pair)):
             raise ValueError(f"a stage's settings are written like {name}:block_q=64, got {pair!r}")
         settings.setdefault(match[1], int(match[2]))
-    known = [item.name for item in dataclasses.fields(LADDER[name])]
-    for key in settings:
-        if key not in known:
-            raise TypeError(f"{name} has no setting {key!r}; it has {', '.join(known) or 'none'}")
-    return dataclasses.replace(LADDER[name], **settings)
+    return settings
 
 
 def fastest_first(device: str) -> list[Stage]:
@@ -81,11 +88,21 @@ def refusal(rung: Stage, problem: Problem, backward: bool = False) -> str | None
 
 def choose(requested: str | Stage | None, problem: Problem, backward: bool = False) -> Stage:
     """The requested stage, or else the fastest that fits. A requested stage is never replaced."""
-    named = requested if requested is None or isinstance(requested, Stage) else stage(requested)
-    return _choose(named, problem, backward)
+    return _tuned(None if requested is None else stage(requested), problem, backward)
+
+
+def reread_tuning() -> None:
+    tuning.saved.cache_clear()
+    _tuned.cache_clear()
 
 
 @functools.lru_cache(maxsize=1024)
+def _tuned(requested: Stage | None, problem: Problem, backward: bool) -> Stage:
+    chosen = _choose(requested, problem, backward)
+    tuned = tuning.apply(chosen, problem)
+    return chosen if tuned is chosen or refusal(tuned, problem, backward) else tuned
+
+
 def _choose(requested: Stage | None, problem: Problem, backward: bool) -> Stage:
     if requested is None:
         reasons = []

@@ -9,9 +9,9 @@ from attnkit.checks import is_integer
 from attnkit.problem import Backward, Operands, Problem
 
 
-def setting(allowed: Sequence[int], default: int | None = None) -> Any:
+def setting(allowed: Sequence[int]) -> Any:
     """A field that `attnkit.stage` can set. Left at None, the stage chooses for each problem."""
-    return field(default=default, metadata={"allowed": allowed})
+    return field(default=None, metadata={"allowed": allowed})
 
 
 @dataclass(frozen=True)
@@ -22,28 +22,41 @@ class Stage(ABC):
     device: ClassVar[str]
     idea: ClassVar[str]
     takes_variants: ClassVar[bool] = False  # the lower rungs stay small
+    is_own: ClassVar[bool] = False  # a user's, which never hands over to the decoding kernels
 
     def __post_init__(self) -> None:
-        for item in fields(self):
-            value, allowed = getattr(self, item.name), item.metadata["allowed"]
-            if value is None and item.default is None:
-                continue
-            wanted = f"{item.name} of {self.name} must be {_spell(allowed)}, got {value!r}"
+        for name, value in self.settings.items():
+            allowed = self.allowed[name]
+            wanted = f"{name} of {self.name} must be {_spell(allowed)}, got {value!r}"
             if not is_integer(value):
                 raise TypeError(wanted)
             if int(value) not in allowed:
                 raise ValueError(wanted)
-            object.__setattr__(self, item.name, int(value))
+            object.__setattr__(self, name, int(value))
 
     def __str__(self) -> str:
         """The name with any settings, as `attnkit.stage` and the benchmark read it."""
-        changed = [item.name for item in fields(self) if getattr(self, item.name) != item.default]
-        settings = ",".join(f"{name}={getattr(self, name)}" for name in changed)
+        settings = ",".join(f"{name}={value}" for name, value in self.settings.items())
         return f"{self.name}:{settings}" if settings else self.name
 
     @property
-    def has_settings(self) -> bool:
-        return str(self) != self.name
+    def allowed(self) -> dict[str, Sequence[int]]:
+        """The values that each setting can take."""
+        return {item.name: item.metadata["allowed"] for item in fields(self)}
+
+    @property
+    def settings(self) -> dict[str, int]:
+        """Those that are set."""
+        return {name: value for name in self.allowed if (value := getattr(self, name)) is not None}
+
+    @property
+    def digest(self) -> str:
+        """Tells apart the edits of a user's stage."""
+        return ""
+
+    def current(self) -> "Stage":
+        """The stage as its source now stands."""
+        return self
 
     def why_unavailable(self) -> str | None:
         """What this machine lacks to run the stage at all."""

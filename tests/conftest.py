@@ -1,11 +1,28 @@
+import os
+
 import pytest
 from hypothesis import settings
 
 from attnkit import cuda_runtime
+from attnkit.bench import meters
 
+os.environ["ATTNKIT_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the tests are for the default tiles
 pytest.register_assert_rewrite("helpers")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+
+
+@pytest.fixture
+def short_rounds(monkeypatch):
+    monkeypatch.setattr(meters, "_REST", 0)
+    monkeypatch.setattr(meters, "_ROUND_SECONDS", {"cpu": 0, "gpu": 0})
+
+
+@pytest.fixture
+def in_empty_folder(tmp_path, monkeypatch):
+    (folder := tmp_path / "my kernels").mkdir()
+    monkeypatch.chdir(folder)
+    return folder
 
 
 def pytest_runtest_setup(item):

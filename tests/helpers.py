@@ -202,6 +202,15 @@ def assert_accurate_gradients(stage, q, k, v, d_out=None, wrt=(), closure=True, 
     return found, expected
 
 
+def edit(path, *changes):
+    """Replaces the first of each pair of texts with the second."""
+    text = path.read_text("utf-8")
+    for old, new in zip(changes[::2], changes[1::2], strict=True):
+        assert old in text
+        text = text.replace(old, new, 1)
+    path.write_text(text, "utf-8")
+
+
 def run_python(code, package_parent=PACKAGE.parent, **environment):
     """Runs `code` in a new process and returns what it printed."""
     paths = [str(package_parent), *filter(None, [os.environ.get("PYTHONPATH")])]

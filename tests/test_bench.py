@@ -9,7 +9,7 @@ import pytest
 from helpers import BF16, F16, F32, both_devices
 
 from attnkit import registry
-from attnkit.bench import checking, flags, grids, meters, workloads
+from attnkit.bench import checking, flags, grids, planning, workloads
 from attnkit.bench.__main__ import main
 from attnkit.bench.cached import Cached
 from attnkit.cpu.stages import CpuParallel, CpuSimd
@@ -19,10 +19,8 @@ SMALL = ["--seq_len", "40", "--num_heads", "2", "--head_dim", "16", "--device", 
 
 
 @pytest.fixture
-def bench(tmp_path, capsys, monkeypatch):
+def bench(tmp_path, capsys, short_rounds):
     """Runs the benchmark, and gives its exit status, what it printed and what it saved."""
-    monkeypatch.setattr(meters, "_REST", 0)
-    monkeypatch.setattr(meters, "_ROUND_SECONDS", {"cpu": 0, "gpu": 0})
 
     def run(*arguments):
         path = tmp_path / "results.json"
@@ -132,7 +130,7 @@ def test_a_rival_that_is_not_installed_is_reported(bench, monkeypatch):
 
 
 def plan(*arguments):
-    return flags.plan(flags.parser().parse_args(arguments))
+    return planning.plan(flags.parser().parse_args(arguments))
 
 
 def test_stage_settings_and_threads():
@@ -168,6 +166,16 @@ def test_the_cpu_grid():
         ("--json no/such/folder.json", "cannot write"),
         ("--inputs a.npz --json a.npz", "different files"),
         ("--inputs absent.npz", "is not a file"),
+        ("--stages absent.cu", "is not a file"),
+        ("--matrix", "needs a stage"),
+        ("--matrix --stages cpu.simd --seq_len 5", "--seq_len cannot be used with --matrix"),
+        ("--sanitizer memcheck --stages cpu.simd", "is for GPU stages"),
+        ("--tune --inspect --stages cpu.simd", "cannot be used with"),
+        ("--inspect --stages cpu.simd cpu.naive", "takes one stage"),
+        ("--ncu --stages cpu.simd", "profiles a GPU stage"),
+        ("--load a.json --json a.json", "different files"),
+        ("--load a b c", "an earlier one and a later one"),
+        ("--roofline plot.txt", "must end in"),
     ],
 )
 def test_bad_flags_stop_the_run_at_once(refusal, arguments, message):

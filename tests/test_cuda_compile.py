@@ -198,7 +198,7 @@ def test_the_hosts_structs_match_the_devices(struct, dtype):
         lines.append(f"static_assert(__INTADDR__(&{field}) == {offset} && sizeof({field}) == {size});")
     traced = in_pages(F16, 64) if "k" in dtype.names and "pool" in dtype["k"].names else problem(F16, 64)
     program = hopper.GpuHopper().program(traced, card(90))._replace(file="layout.cu")
-    sources = {**cuda_compiler._sources(), "layout.cu": "\n".join(lines)}
+    sources = {**cuda_compiler.package_sources(), "layout.cu": "\n".join(lines)}
     assert cuda_compiler._compile(program, sources).cubin.startswith(b"\x7fELF")
 
 

@@ -1,66 +1,68 @@
-"""Run the benchmark from the command line."""
+"""Run the benchmark, or one of the workbench's other jobs, from the command line."""
 
+import argparse
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from attnkit import cuda_runtime
-from attnkit.bench import flags, results, rivals, tables
-from attnkit.bench.race import race
+from attnkit import cuda_runtime, display, lab
+from attnkit.bench import flags, planning, results, storage, tables
 from attnkit.bench.results import Result
+from attnkit.bench.run import Run
+from attnkit.errors import CompileError, UnsupportedError
 from attnkit.files import write_whole
+from attnkit.lab import inspection, nsight, tuner
+from attnkit.own import loading
+from attnkit.verify import runner
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = flags.parser()
-    given = parser.parse_args(arguments)
+    given, console = parser.parse_args(arguments), display.plain_console()
     try:
-        plan = flags.plan(given)
-    except (ValueError, TypeError) as error:
+        return _JOBS[flags.check(given)](given, console)
+    except (ValueError, TypeError, UnsupportedError, CompileError) as error:
         parser.exit(2, f"{parser.prog}: error: {error}\n")
 
-    console = Console(markup=False, highlight=False, emoji=False)
-    hardware = results.hardware(plan.devices, plan.threads)
-    device_names = {device: results.describe_device(hardware, device) for device in plan.devices}
-    for device, name in device_names.items():
-        console.print(f"{device.upper()}: {name}")
+
+def _time(given: argparse.Namespace, console: Console) -> int:
+    plan = planning.plan(given)
+    for device in plan.devices:
+        console.print(f"{device.upper()}: {results.describe_device(plan.hardware(), device)}")
     if not (given.device or given.grid or given.stages) and "gpu" not in plan.devices:
         console.print(f"No GPU stages: {cuda_runtime.what_is_missing()}", style="dim")
     console.print()
+    with _progress(console) as report:
+        run = plan.run(report, lambda race: console.print(*tables.workload(race), sep="\n"))
+    for line in tables.against_rivals(run._races()):
+        console.print(line)
+    return _finish(run, given, console)
 
-    races = _run(plan, given.num_runs, console)
-    if len(races) > 1:
-        for line in tables.against_rivals(races):
-            console.print(line)
-    everything = [result for race_results in races for result in race_results]
+
+def _load(given: argparse.Namespace, console: Console) -> int:
+    *earlier, run = map(lab.load, given.load)
+    console.print(run.against(earlier[0]) if earlier else run)
+    return _finish(run, given, console)
+
+
+def _finish(run: Run, given: argparse.Namespace, console: Console) -> int:
     if given.json:
-        versions = results.versions(plan.devices) | rivals.versions()
-        write_whole(given.json, results.to_json(everything, hardware, versions))
+        write_whole(given.json, run._json())
+    if given.csv:
+        write_whole(given.csv, storage.to_csv(run.results))
     if given.output:
-        from attnkit.bench import plot  # matplotlib is slow to import
-
-        write_whole(given.output, plot.render(races, device_names, given.output.suffix))
-    return _verify(everything, console) if given.verify else 0
-
-
-def _run(plan: flags.Plan, rounds: int, console: Console) -> list[list[Result]]:
-    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
-    races: list[list[Result]] = []
-    # It redraws only between measurements: a thread of its own would take time from them.
-    with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
-        task = progress.add_task("", total=len(plan.workloads))
-
-        def report(step: str) -> None:
-            progress.update(task, description=step, completed=len(races), refresh=True)
-
-        for workload in plan.workloads:
-            entrants = [entrant for entrant in plan.contenders if entrant.enters(workload)]
-            races.append(race(workload, entrants, rounds, plan.time_limit, report))
-            for part in tables.workload(races[-1]):
-                console.print(part)
-    return races
+        run._bars().save(given.output)
+    if given.plot:
+        run.plot().save(given.plot)
+    if given.roofline:
+        console.print(roofline := run.roofline())
+        if isinstance(given.roofline, Path):
+            roofline.save(given.roofline)
+    return _verify(run.results, console) if given.verify else 0
 
 
 def _verify(everything: list[Result], console: Console) -> int:
@@ -68,12 +70,65 @@ def _verify(everything: list[Result], console: Console) -> int:
     wrong = [result for result in checked if result.wrong]
     for result in wrong:
         allowed = f"error {result.error:.1e}, allowed {result.allowed_error:.1e}"
-        console.print(f"WRONG: {result.name} on {tables.title(result)}: {allowed}", style="bold red")
+        console.print(f"WRONG: {result.name} on {', '.join(result.facts)}: {allowed}", style="bold red")
     skipped = len(everything) - len(checked)
     console.print(
         f"{len(checked) - len(wrong)} of {len(checked)} results meet the accuracy rule; {skipped} skipped or unchecked."
     )
     return 1 if wrong or not checked else 0
+
+
+def _copy(given: argparse.Namespace, console: Console) -> int:
+    lab.copy(*given.copy, backward=given.backward)
+    console.print(f"Wrote {given.copy[1]}. Name it in --stages to time it, and add --matrix to verify it.")
+    return 0
+
+
+def _matrix(given: argparse.Namespace, console: Console) -> int:
+    stages, passed = list(map(loading.resolve, planning.stage_names(given))), True
+    for stage in stages:
+        with _progress(console) as report:
+            found = runner.verify(
+                stage, given.dtype, True, True, given.sanitizer, given.time_limit or runner.TIME_LIMIT, report
+            )
+        console.print(found, "")
+        passed &= found.passed
+    return int(not passed)
+
+
+def _inspect(given: argparse.Namespace, console: Console) -> int:
+    found = inspection.inspect(*planning.plan(given).single())
+    if given.inspect is True:
+        console.print(found)
+    else:
+        print(getattr(found, given.inspect))  # whole lines, for a file or a pager
+    return 0
+
+
+def _ncu(given: argparse.Namespace, console: Console) -> int:
+    console.print(nsight.profile(*planning.plan(given).single(), given.ncu))
+    return 0
+
+
+def _tune(given: argparse.Namespace, console: Console) -> int:
+    plan = planning.plan(given)
+    for contender in plan.contenders:
+        with _progress(console) as report:
+            found = tuner.tune(plan, contender, {}, report)
+        console.print(found)
+    return 0
+
+
+_JOBS = {None: _time, "load": _load, "copy": _copy, "matrix": _matrix, "inspect": _inspect, "ncu": _ncu, "tune": _tune}
+
+
+@contextlib.contextmanager
+def _progress(console: Console) -> Iterator[Callable[[str], None]]:
+    columns = TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    # It redraws only between measurements: a thread of its own would take time from them.
+    with Progress(*columns, console=console, transient=True, auto_refresh=False) as progress:
+        task = progress.add_task("", total=None)
+        yield lambda step: progress.update(task, description=step, refresh=True)
 
 
 if __name__ == "__main__":

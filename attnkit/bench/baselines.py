@@ -1,5 +1,7 @@
 """What a user would write with NumPy or CuPy alone."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from attnkit import arrays
@@ -24,8 +26,8 @@ def plain_attention(q: Array, k: Array, v: Array, causal: bool) -> Array:
     return (weights @ v / weights.sum(axis=-1, keepdims=True)).astype(dtype, copy=False)
 
 
-def why_unsupported(problem: Problem) -> str | None:
-    if not problem.is_plain:
+def why_unsupported(problem: Problem, options: Mapping[str, object]) -> str | None:
+    if options.keys() - {"causal", "deterministic"}:
         return "it is written for plain and causal attention only"
     if problem.causal and problem.q_len > problem.kv_len:
         return "it gives NaN for a query that sees no key"

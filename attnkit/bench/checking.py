@@ -47,10 +47,10 @@ def _of_result(task: Task) -> Check:
     ]
     if not samples:
         whole, _ = accuracy.expect(*task.inputs, **task.options)
-        samples = [(..., whole._replace(values=four_axes(whole.values, "bhld")))]
+        samples = [(..., whole._replace(values=four_axes(whole.values, task.call.layout)))]
 
     def check(call: Callable[..., Any]) -> Verdict:
-        result = _as_array(call())
+        result = _as_array(task, call())
         return _worst([expected.judge(result[index]) for index, expected in samples], [result])
 
     return check
@@ -63,7 +63,7 @@ def _of_gradients(task: Task) -> Check:
         d_out = arrays.library(task.problem.device).empty_like(task.d_out)
         arrays.fill_with_zeros(d_out)
         for piece in pieces:
-            four_axes(d_out, "bhld")[piece.rows] = four_axes(task.d_out, "bhld")[piece.rows]
+            _as_array(task, d_out)[piece.rows] = _as_array(task, task.d_out)[piece.rows]
         regions = {"q": pieces[0].rows[:2], "k": pieces[0].keys[:2], "v": pieces[0].keys[:2]}
         trials.append((d_out, regions, gradients.expect_from(pieces, task.call, d_out, regions=regions)))
     if not trials:
@@ -73,17 +73,17 @@ def _of_gradients(task: Task) -> Check:
 
     def check(call: Callable[..., Any]) -> Verdict:
         verdicts = [
-            expected[name].judge(_as_array(result)[regions[name]])
+            expected[name].judge(_as_array(task, result)[regions[name]])
             for d_out, regions, expected in trials
             for name, result in zip("qkv", call(d_out), strict=True)
         ]
-        return _worst(verdicts, list(map(_as_array, call())))
+        return _worst(verdicts, [_as_array(task, result) for result in call()])
 
     return check
 
 
-def _as_array(result: Any) -> Array:
-    return four_axes(arrays.as_array("the result", result), "bhld")
+def _as_array(task: Task, result: Any) -> Array:
+    return four_axes(arrays.as_array("the result", result), task.call.layout)
 
 
 def _worst(verdicts: list[Verdict], results: list[Array]) -> Verdict:

@@ -1,5 +1,6 @@
 """Stages, baselines and rivals behind one interface."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -10,7 +11,9 @@ from attnkit import registry
 from attnkit.bench import baselines, rivals
 from attnkit.bench.meters import Call
 from attnkit.bench.workloads import Task, Workload
+from attnkit.cpu.stages import CpuParallel
 from attnkit.errors import UnsupportedError
+from attnkit.own import loading
 from attnkit.stage_base import Stage
 
 _of_inputs = operator.attrgetter("q", "k", "v")
@@ -23,9 +26,25 @@ class Contender(NamedTuple):
     prepare: Callable[[Task], Call]  # raises UnsupportedError
     may_be_slow: Callable[[Task], bool] = lambda task: False
     attends: bool = True
+    stage: Stage | None = None
+    threads: int | None = None  # of a rival
 
     def enters(self, workload: Workload) -> bool:
         return self.device == workload.device and (self.kind == "stage" or not workload.cached)
+
+
+def named(given: loading.StageLike, threads: int | None) -> Contender:
+    """A baseline, a rival or a stage."""
+    for device, name in baselines.NAMES.items():
+        if given == name:
+            return baseline(device)
+    if isinstance(given, str) and given in rivals.DEVICES:
+        rivals.import_first()
+        return rival(given, threads)
+    stage = loading.resolve(given)
+    if isinstance(stage, CpuParallel) and stage.threads is None:
+        stage = dataclasses.replace(stage, threads=threads)
+    return from_stage(stage)
 
 
 def from_stage(stage: Stage) -> Contender:
@@ -43,16 +62,16 @@ def from_stage(stage: Stage) -> Contender:
         return lambda d_out=task.d_out: _of_inputs(backward(d_out))
 
     def may_be_slow(task: Task) -> bool:
-        return registry.choose(None, task.problem, task.d_out is not None).name != stage.name
+        return not stage.is_own and registry.choose(None, task.problem, task.d_out is not None).name != stage.name
 
-    return Contender(str(stage), "stage", stage.device, prepare, may_be_slow)
+    return Contender(str(stage), "stage", stage.device, prepare, may_be_slow, stage=stage)
 
 
 def baseline(device: str) -> Contender:
     def prepare(task: Task) -> Call:
         if task.d_out is not None:
             raise UnsupportedError("it is written for the forward pass only")
-        if reason := baselines.why_unsupported(task.problem):
+        if reason := baselines.why_unsupported(task.problem, task.options):
             raise UnsupportedError(reason)
         q, k, v = task.inputs
         return functools.partial(baselines.plain_attention, q, k, v, task.problem.causal)
@@ -62,12 +81,15 @@ def baseline(device: str) -> Contender:
 
 def reader(threads: int) -> Contender:
     def prepare(task: Task) -> Call:
-        from attnkit.bench import plain_read  # it imports Numba
+        from attnkit.bench import cpu_ceilings  # it imports Numba
 
-        return functools.partial(plain_read.read, threads, *task.inputs[1:])
+        return functools.partial(cpu_ceilings.read, threads, *task.inputs[1:])
 
     return Contender("read", "baseline", "cpu", prepare, attends=False)
 
 
-def rival(name: str, threads: int) -> Contender:
-    return Contender(name, "rival", rivals.DEVICES[name], functools.partial(rivals.prepare, name, threads=threads))
+def rival(name: str, threads: int | None) -> Contender:
+    def prepare(task: Task) -> Call:
+        return rivals.prepare(name, task, CpuParallel(threads=threads).most_threads())
+
+    return Contender(name, "rival", rivals.DEVICES[name], prepare, threads=threads)

@@ -30,6 +30,7 @@ class Extras(NamedTuple):
     packed: bool = False
     functions: tuple[Function, ...] = ()
     deterministic: bool = False
+    given: tuple[tuple[str, Any], ...] = ()  # any options of `attention`, as a user passed them
 
     def labels(self) -> list[str]:
         labels = [f"window {self.window[0]} to {self.window[1]}"] if self.window else []
@@ -37,13 +38,14 @@ class Extras(NamedTuple):
         labels += [name for name in ("alibi", "sinks", "bias", "mask", "deterministic") if getattr(self, name)]
         if self.lengths:
             labels.append(f"{'packed' if self.packed else 'padded'} lengths {' '.join(map(str, self.lengths))}")
-        return labels + [function.name for function in self.functions]
+        return labels + [function.name for function in self.functions] + [_label(*option) for option in self.given]
 
     def pair_bytes(self, shape: Shape, dtype: np.dtype) -> int:
-        return shape.q_len * shape.kv_len * (self.bias * shape.heads * dtype.itemsize + self.mask)
+        given = sum(getattr(value, "nbytes", 0) for name, value in self.given if name in ("bias", "mask"))
+        return given + shape.q_len * shape.kv_len * (self.bias * shape.heads * dtype.itemsize + self.mask)
 
     def options(self, shape: Shape, device: str) -> dict[str, Any]:
-        """All but the bias and the mask, which are large."""
+        """All but the random bias and mask, which are large."""
         library = arrays.library(device)
         options: dict[str, Any] = {"window": self.window, "softcap": self.softcap}
         options |= {function.option: function.function for function in self.functions}
@@ -59,6 +61,9 @@ class Extras(NamedTuple):
             options["cu_seqlens_q"] = options["cu_seqlens_k"] = library.asarray(np.cumsum([0, *self.lengths]))
         elif self.lengths:
             options["q_lengths"] = options["kv_lengths"] = library.asarray(self.lengths)
+        for name, value in self.given:
+            is_array = hasattr(value, "__dlpack__") and np.ndim(value) > 0
+            options[name] = library.asarray(arrays.to_numpy(arrays.as_array(name, value))) if is_array else value
         return {name: value for name, value in options.items() if value is not None}
 
     def pair_options(self, shape: Shape, dtype: np.dtype, device: str) -> dict[str, Any]:
@@ -71,6 +76,12 @@ class Extras(NamedTuple):
         if self.mask:
             options["mask"] = generator.random(pairs, dtype=np.float32) < 0.9
         return options
+
+
+def _label(name: str, value: Any) -> str:
+    if callable(value):
+        return f"{name} {getattr(value, '__name__', '')}".strip()
+    return f"{name} {value}" if isinstance(value, (int, float, str, tuple)) else name
 
 
 def alibi_slopes(heads: int) -> np.ndarray:

@@ -1,40 +1,31 @@
-"""The benchmark's command line, turned into workloads and contenders."""
+"""The benchmark's flags, and which of them go together."""
 
 import argparse
-import dataclasses
-import os
-import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-
-from attnkit import cuda_runtime, registry
+from attnkit import display, files
 from attnkit.arrays import DTYPES
-from attnkit.bench import baselines, contenders, extras, rivals, workloads
-from attnkit.bench.contenders import Contender
-from attnkit.bench.extras import Extras
-from attnkit.bench.grids import DECODE, GRIDS
-from attnkit.bench.workloads import Workload
-from attnkit.cpu.stages import CpuParallel
-from attnkit.verify.cases import Shape
+from attnkit.bench import rivals
+from attnkit.bench.grids import GRIDS
+from attnkit.bench.sweep import DEFAULTS
+from attnkit.lab.nsight import REPORT
+from attnkit.verify.runner import SANITIZERS
 
-PLOT_FORMATS = (".png", ".svg", ".pdf")
-_SHAPE_FLAGS = ("batch_size", "num_heads", "kv_heads", "seq_len", "kv_len", "head_dim")
-_OPTION_FLAGS = ("window", "softcap", "dropout", "alibi", "sinks", "bias", "mask", "lengths", "packed", "variant")
-
-
-class _Defaults(NamedTuple):
-    batch_size: int
-    num_heads: int
-    seq_len: tuple[int, ...]
-    head_dim: int
-    dtype: tuple[str, ...]
-
-
-_DEFAULTS = {
-    "cpu": _Defaults(1, 8, (512, 2048), 64, ("float32",)),
-    "gpu": _Defaults(4, 16, (1024, 4096), 128, ("bfloat16", "float32")),
+SHAPE_FLAGS = ("batch_size", "num_heads", "kv_heads", "seq_len", "kv_len", "head_dim")
+OPTION_FLAGS = ("window", "softcap", "dropout", "alibi", "sinks", "bias", "mask", "lengths", "packed", "variant")
+_WORKLOAD_FLAGS = (*SHAPE_FLAGS, *OPTION_FLAGS, "dtype", "causal", "backward", "deterministic", "inputs", "stages")
+_PLOT_FLAGS = ("output", "plot", "roofline")
+_FILE_FLAGS = (*_PLOT_FLAGS, "json", "csv")
+# Each job other than timing, with the other flags that it reads.
+_JOBS = {
+    "copy": ("backward",),
+    "matrix": ("stages", "dtype", "sanitizer", "time_limit"),
+    "inspect": _WORKLOAD_FLAGS,
+    "ncu": _WORKLOAD_FLAGS,
+    "tune": (*SHAPE_FLAGS, "dtype", "causal", "inputs", "stages", "num_runs"),
+    "load": (*_FILE_FLAGS, "verify"),
 }
 
 
@@ -62,16 +53,16 @@ def parser() -> argparse.ArgumentParser:
         parser.add_argument(*spellings, help=help, **options)
 
     def defaults(name: str) -> str:
-        cpu, gpu = (" ".join(map(str, np.ravel(getattr(_DEFAULTS[device], name)))) for device in ("cpu", "gpu"))
+        cpu, gpu = (" ".join(map(str, getattr(DEFAULTS[device], name))) for device in ("cpu", "gpu"))
         return f"(default: {cpu} on the CPU, {gpu} on the GPU)"
 
-    flag("batch_size", f"sequences {defaults('batch_size')}", type=positive)
-    flag("num_heads", f"query heads {defaults('num_heads')}", type=positive)
-    flag("kv_heads", "key heads (default: as many)", type=positive)
+    flag("batch_size", f"sequences {defaults('batch_size')}", type=positive, nargs="+")
+    flag("num_heads", f"query heads {defaults('num_heads')}", type=positive, nargs="+")
+    flag("kv_heads", "key heads (default: as many)", type=positive, nargs="+")
     flag("seq_len", f"query lengths {defaults('seq_len')}", type=positive, nargs="+")
-    flag("kv_len", "key length (default: the same)", type=positive)
-    flag("head_dim", f"size of a head {defaults('head_dim')}", type=positive)
-    flag("dtype", defaults("dtype"), choices=DTYPES)
+    flag("kv_len", "key lengths (default: the same)", type=positive, nargs="+")
+    flag("head_dim", f"size of a head {defaults('head_dim')}", type=positive, nargs="+")
+    flag("dtype", defaults("dtype"), choices=DTYPES, nargs="+")
     flag("causal", "apply the causal mask", action="store_true")
     flag(
         "window",
@@ -95,153 +86,56 @@ def parser() -> argparse.ArgumentParser:
     flag("grid", "run a fixed set of shapes on the top stage", choices=GRIDS)
     flag("decode", "run fixed shapes with one query and a long cache on the top stages", action="store_true")
     flag("device", "(default: all that are here)", choices=("cpu", "gpu", "all"))
-    flag("stages", "such as numpy cpu.simd gpu.flash:block_q=64 (default: all)", nargs="+", metavar="NAME")
+    flag(
+        "stages", "such as numpy gpu.flash:block_q=64 mine.cu mine.py:attend (default: all)", nargs="+", metavar="NAME"
+    )
     flag("rivals", "also time these, through your own PyTorch (no name: all)", nargs="*", choices=rivals.DEVICES)
     flag("threads", "for cpu.parallel and torch (default: all cores)", type=positive)
-    flag("num_runs", "rounds to take the median of (default: 5)", type=positive, default=5)
+    flag("num_runs", "rounds to take the median of (default: 5)", type=positive)
     flag(
         "time_limit",
-        "skip a lower rung past this many seconds a call (default: 2; 60 with --stages)",
+        "seconds past which a lower rung is skipped (default: 2; 60 with --stages) or a case of --matrix fails (120)",
         type=float,
         metavar="S",
     )
     flag("verify", "exit with status 1 if a result is wrong", action="store_true")
-    flag("output", f"save a plot ({', '.join(PLOT_FORMATS)})", type=Path, metavar="PLOT.png")
+    flag("output", f"save a bar for each result ({', '.join(display.PLOT_FORMATS)})", type=Path, metavar="PLOT.png")
+    flag("plot", "save time, throughput, speed-up and memory against the swept size", type=Path, metavar="PLOT.png")
+    flag("roofline", "say what limits each stage, and draw it", type=Path, nargs="?", const=True, metavar="PLOT.png")
     flag("json", "save the results, the hardware and the library versions", type=Path, metavar="FILE")
+    flag("csv", "save a row for each result", type=Path, metavar="FILE")
+    flag("load", "show a saved run, or compare an earlier one with a later", type=Path, nargs="+", metavar="FILE.json")
+    flag("copy", "write out a rung's source, or a small CUDA draft, to edit", nargs=2, metavar=("STAGE|draft", "FILE"))
+    flag("matrix", "verify the stages on the correctness matrix, in child processes", action="store_true")
+    flag("sanitizer", "the same under this tool of compute-sanitizer", choices=SANITIZERS)
+    listings = "ptx", "sass", "assembly"
+    flag("inspect", "show a stage's registers and occupancy, or its code", nargs="?", const=True, choices=listings)
+    flag("ncu", "profile a stage with Nsight Compute", type=Path, nargs="?", const=Path(REPORT), metavar="R.ncu-rep")
+    flag("tune", "find the stages' best tiles, and save them for later calls", action="store_true")
     return parser
 
 
-class Plan(NamedTuple):
-    devices: list[str]
-    workloads: list[Workload]
-    contenders: list[Contender]
-    threads: int
-    time_limit: float
-
-
-def plan(flags: argparse.Namespace) -> Plan:
-    """Raises ValueError or TypeError for all that can be known to be wrong before the run."""
-    _check_files(flags)
+def check(flags: argparse.Namespace) -> str | None:
+    """The job, or None for timing."""
+    flags.matrix |= bool(flags.sanitizer)
+    if job := next((name for name in _JOBS if getattr(flags, name)), None):
+        refuse(flags, [name for name in vars(flags) if name not in (job, *_JOBS[job])], f"--{job}")
+        if "stages" in _JOBS[job] and not flags.stages:
+            raise ValueError(f"--{job} needs a stage, as in --stages gpu.flash or --stages mine.cu")
     if flags.time_limit is not None and not flags.time_limit > 0:
         raise ValueError(f"--time_limit must be above 0, got {flags.time_limit}")
-    if flags.rivals is not None:
-        rivals.import_first()
-    threads = CpuParallel(threads=flags.threads).most_threads()
-    # A comma parts two names, unless a setting follows it.
-    names = [name for word in flags.stages or () for name in re.split(r",(?!\s*\w+\s*=)", word) if name]
-    named = [_contender(name.strip(), flags.threads) for name in names]
-    devices = _devices(flags, named)
-    options = _extras(flags)
-    chosen = [
-        workload._replace(backward=flags.backward, extras=workload.extras._replace(deterministic=flags.deterministic))
-        for device in devices
-        for workload in _workloads(flags, device, options)
-    ]
-    for workload in chosen:
-        workload.check()
-
-    entrants = named or [
-        _contender(name, flags.threads) for name in _default_names(devices, flags.grid or flags.decode)
-    ]
-    if flags.decode and "cpu" in devices:
-        entrants.insert(0, contenders.reader(threads))
-    if flags.rivals is not None:
-        rival_names = flags.rivals or [name for name, device in rivals.DEVICES.items() if device in devices]
-        entrants += [contenders.rival(name, threads) for name in rival_names]
-    for entrant in entrants:
-        if entrant.device not in devices:
-            raise ValueError(f"{entrant.name} runs on the {entrant.device.upper()}, which this run does not use")
-    entrants = list({entrant.name: entrant for entrant in entrants}.values())
-    chosen = [workload for workload in chosen if any(entrant.enters(workload) for entrant in entrants)]
-    return Plan(devices, chosen, entrants, threads, flags.time_limit or (60 if named else 2))
+    if len(flags.load or ()) > 2:
+        raise ValueError("--load takes one run, or an earlier one and a later one")
+    written = {name: path for name in _FILE_FLAGS if isinstance(path := getattr(flags, name), Path)}
+    for name, path in written.items():
+        (display.check_plot_path if name in _PLOT_FLAGS else files.check_writable)(path)
+    read = {path.resolve() for path in (flags.inputs, *(flags.load or ())) if path}
+    if len({path.resolve() for path in written.values()} - read) < len(written):
+        raise ValueError("the flags that read and write files must name different files")
+    return job
 
 
-def _check_files(flags: argparse.Namespace) -> None:
-    if flags.output and flags.output.suffix.lower() not in PLOT_FORMATS:
-        raise ValueError(f"--output must end in one of {', '.join(PLOT_FORMATS)}, got {flags.output}")
-    for path in filter(None, (flags.output, flags.json)):
-        if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: it must name a file in a folder that exists and is writable")
-    paths = [path.resolve() for path in (flags.inputs, flags.output, flags.json) if path]
-    if len(set(paths)) < len(paths):
-        raise ValueError("--inputs, --output and --json must name different files")
-
-
-def _devices(flags: argparse.Namespace, named: list[Contender]) -> list[str]:
-    of_grid = flags.grid and GRIDS[flags.grid][0].device
-    missing = None if "cpu" in (of_grid, flags.device) else cuda_runtime.what_is_missing()
-    if flags.grid and flags.device not in (None, "all", of_grid):
-        raise ValueError(f"--grid {flags.grid} does not run on --device {flags.device}")
-    if only := of_grid or (flags.device != "all" and flags.device):
-        devices = [only]
-    else:
-        devices = sorted({entrant.device for entrant in named}) or (["cpu"] if missing else ["cpu", "gpu"])
-    if "gpu" in devices and missing:
-        raise ValueError(missing)
-    return devices
-
-
-def _default_names(devices: list[str], only_the_top: bool) -> list[str]:
-    if only_the_top:
-        return [next(x.name for x in registry.fastest_first(device) if not x.why_unavailable()) for device in devices]
-    stages = [name for name, stage in registry.LADDER.items() if stage.device in devices]
-    return [baselines.NAMES[device] for device in devices] + stages
-
-
-def _contender(name: str, threads: int | None) -> Contender:
-    for device, baseline_name in baselines.NAMES.items():
-        if name == baseline_name:
-            return contenders.baseline(device)
-    stage = registry.stage(name)
-    if isinstance(stage, CpuParallel) and stage.threads is None:
-        stage = dataclasses.replace(stage, threads=threads)
-    return contenders.from_stage(stage)
-
-
-def _extras(flags: argparse.Namespace) -> Extras:
-    functions = tuple(map(extras.load_function, flags.variant or ()))
-    if len({function.option for function in functions}) < len(functions):
-        raise ValueError("--variant takes at most one mask_mod and one score_mod")
-    if flags.packed:
-        _refuse(flags, ("lengths",), "--packed")
-    as_given = {name: getattr(flags, name) for name in ("softcap", "dropout", "alibi", "sinks", "bias", "mask")}
-    lengths = flags.packed or flags.lengths
-    return Extras(
-        window=flags.window and tuple(flags.window),
-        lengths=lengths and tuple(lengths),
-        packed=bool(flags.packed),
-        functions=functions,
-        **as_given,
-    )
-
-
-def _workloads(flags: argparse.Namespace, device: str, chosen: Extras) -> list[Workload]:
-    dtype = DTYPES.get(flags.dtype)
-    if flags.decode:
-        _refuse(flags, (*_SHAPE_FLAGS, "lengths", "packed", "inputs", "grid", "backward"), "--decode")
-        return [
-            cell._replace(dtype=cell.dtype if dtype is None else dtype, causal=flags.causal, extras=chosen)
-            for cell in DECODE[device]
-            if not (flags.dtype == "float64" and cell.cached and cell.cached.quantized)
-        ]
-    if flags.grid:
-        _refuse(flags, (*_SHAPE_FLAGS, *_OPTION_FLAGS, "causal", "inputs"), "--grid")
-        return [cell if dtype is None else cell._replace(dtype=dtype) for cell in GRIDS[flags.grid]]
-    if flags.inputs:
-        _refuse(flags, (*_SHAPE_FLAGS, "lengths", "packed"), "--inputs")
-        shape, saved = workloads.load(flags.inputs)
-        return [Workload(device, saved[0].dtype if dtype is None else dtype, shape, flags.causal, chosen, saved)]
-    given = {name: getattr(flags, name) for name in _Defaults._fields if getattr(flags, name)}
-    batch, heads, lengths, dim, dtype_names = _DEFAULTS[device]._replace(**given)
-    if chosen.lengths:
-        _refuse(flags, ("batch_size", "seq_len", "kv_len"), "--packed" if chosen.packed else "--lengths")
-        batch, lengths = (1, (sum(chosen.lengths),)) if chosen.packed else (len(chosen.lengths), (max(chosen.lengths),))
-    shapes = [Shape(batch, heads, flags.kv_heads or heads, n, flags.kv_len or n, dim, dim) for n in lengths]
-    dtypes = [DTYPES[name] for name in dtype_names] if dtype is None else [dtype]
-    return [Workload(device, each, shape, flags.causal, chosen) for each in dtypes for shape in shapes]
-
-
-def _refuse(flags: argparse.Namespace, names: tuple[str, ...], because: str) -> None:
+def refuse(flags: argparse.Namespace, names: Iterable[str], because: str) -> None:
     for name in names:
         if getattr(flags, name) is not None and getattr(flags, name) is not False:
-            raise ValueError(f"--{name} cannot be used with {because}, which decides it")
+            raise ValueError(f"--{name} cannot be used with {because}")

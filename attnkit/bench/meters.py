@@ -12,6 +12,7 @@ Call = Callable[..., Any]  # gives the result, or the three gradients
 
 _REST = 0.03  # lets a GPU's power recover, and the last contender's threads stop spinning
 _GPU_LAUNCHES = 8
+_CEILING_ROUNDS = 4
 _ROUND_SECONDS = {"cpu": 0.05, "gpu": 0.25}
 
 
@@ -38,6 +39,13 @@ def one_round(call: Call, device: str, estimate: float) -> float:
     if count > 1:
         call()  # untimed: it wakes the threads, or fills the GPU's queue
     return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count)
+
+
+def least_seconds(call: Call, device: str) -> float:
+    """The best of a few rounds, for a ceiling."""
+    call()  # compiles
+    estimate = seconds_per_call(call, device)
+    return min(one_round(call, device, estimate) for _ in range(_CEILING_ROUNDS))
 
 
 def extra_bytes(call: Call, device: str) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from attnkit import reference
-from attnkit.bench import checking, meters, workloads
+from attnkit.bench import checking, meters, roofs, workloads
 from attnkit.bench.contenders import Contender
 from attnkit.bench.results import Result
 from attnkit.bench.workloads import Task, Workload
@@ -18,15 +18,17 @@ _PAIRS_AT_ONCE = 2**26
 
 
 def race(
-    workload: Workload, contenders: list[Contender], rounds: int, time_limit: float, report: Callable[[str], None]
+    workload: Workload,
+    contenders: list[Contender],
+    rounds: int,
+    time_limit: float,
+    report: Callable[[str], None],
+    with_roofs: bool = True,
 ) -> list[Result]:
     device, task = workload.device, workload.task()
     problem = task.problem
     report("reference")
-    flops = problem.flops(task.operands) if problem.is_plain else _visible_flops(task)
-    if workload.backward:
-        flops = 5 * flops // 2  # five products for two
-    check, tasks = checking.for_task(task), workload.rotation(task)
+    flops, check, tasks = count_flops(task), checking.for_task(task), workload.rotation(task)
 
     results, ready = [], []
     for contender in contenders:
@@ -61,12 +63,16 @@ def race(
         except (UnsupportedError, MemoryError) as error:
             result.skipped = str(error)
         else:
-            ready.append((result, call, estimate))
+            ready.append((contender, result, call, estimate))
 
     for number in range(rounds):
         report(f"round {number + 1} of {rounds}")
-        for result, call, estimate in ready:
+        for _, result, call, estimate in ready:
             result.round_seconds.append(meters.one_round(call, device, estimate))
+    report("ceilings")
+    for contender, result, call, _ in ready:
+        if with_roofs and contender.attends:
+            result.roof, result.kernels = roofs.measure(contender, task, call, result.least_bytes)
     meters.release_memory(device)
     return results
 
@@ -87,6 +93,11 @@ def _guess_seconds(contender: Contender, workload: Workload, task: Task) -> floa
     seconds = statistics.median(meters.seconds_per_call(pilot, workload.device) for _ in range(3))
     pairs = shape.batch * shape.heads * shape.q_len * shape.kv_len
     return seconds * pairs / (corner[0].shape[2] * corner[1].shape[2])
+
+
+def count_flops(task: Task) -> int:
+    flops = task.problem.flops(task.operands) if task.problem.is_plain else _visible_flops(task)
+    return flops if task.d_out is None else 5 * flops // 2  # five products for two
 
 
 def _visible_flops(task: Task) -> int:

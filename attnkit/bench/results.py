@@ -1,23 +1,33 @@
-"""What the benchmark measures, and the JSON file that holds it."""
+"""What the benchmark measures, and on which machine."""
 
-import dataclasses
 import importlib.metadata
-import json
 import math
 import os
 import platform
-import re
 import statistics
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import attnkit
-from attnkit import cuda_runtime
+from attnkit import cuda_runtime, machine
 from attnkit.verify.accuracy import Verdict
 from attnkit.verify.cases import Shape
 
-FORMAT_VERSION = 1
+# The share of a call's time from which its overhead is the limit. A GPU's kernels run while the next call is made.
+_OVERHEAD_SHARE = {"cpu": 0.5, "gpu": 0.8}
+
+
+class KernelTime(NamedTuple):
+    name: str
+    seconds: float
+
+
+class Roof(NamedTuple):
+    unit: str
+    flops_per_second: float
+    bytes_per_second: float
+    modelled_bytes: int
+    overhead_seconds: float
 
 
 @dataclass
@@ -38,41 +48,60 @@ class Result:
     allowed_error: float = math.nan
     checked: bool = True
     skipped: str | None = None
+    kernels: list[KernelTime] = field(default_factory=list)
+    roof: Roof | None = None
 
     @property
     def seconds(self) -> float:
-        return statistics.median(self.round_seconds)
+        return statistics.median(self.round_seconds) if self.round_seconds else math.nan
 
     @property
     def wrong(self) -> bool:
         return self.skipped is None and self.checked and not Verdict(self.error, self.allowed_error).passed
 
-    def as_json(self) -> dict[str, Any]:
-        values = dataclasses.asdict(self)
-        values["shape"] = self.shape._asdict()
-        values["seconds"] = None if self.skipped else self.seconds
-        values["passed"] = not self.wrong if values.pop("checked") and not self.skipped else None
-        for name in ("error", "allowed_error"):  # JSON has no NaN
-            values[name] = values[name] if math.isfinite(values[name]) else None
-        return values
+    @property
+    def passed(self) -> bool | None:
+        return not self.wrong if self.checked and not self.skipped else None
+
+    @property
+    def workload(self) -> tuple[Any, ...]:
+        return self.device, self.dtype, self.shape, self.causal, tuple(self.options), self.backward
+
+    @property
+    def facts(self) -> list[str]:
+        return facts(self.dtype, self.shape, self.causal, self.options, self.backward)
+
+    @property
+    def bound(self) -> str | None:
+        if not self.roof:
+            return None
+        if self.roof.overhead_seconds >= _OVERHEAD_SHARE[self.device] * self.seconds:
+            return "launch"
+        memory, compute = self._floors(self.roof)
+        return "memory" if memory > compute else "compute"
+
+    @property
+    def share_of_ceiling(self) -> float | None:
+        return max(self._floors(self.roof)) / self.seconds if self.roof else None
+
+    def _floors(self, roof: Roof) -> tuple[float, float]:
+        return roof.modelled_bytes / roof.bytes_per_second, self.flops / roof.flops_per_second
+
+
+def facts(dtype: str, shape: Shape, causal: bool, options: list[str], backward: bool) -> list[str]:
+    """A workload in words."""
+    heads = f"{shape.heads}" if shape.heads == shape.kv_heads else f"{shape.heads} on {shape.kv_heads}"
+    length = f"{shape.q_len}" if shape.q_len == shape.kv_len else f"{shape.q_len} x {shape.kv_len}"
+    dim = f"{shape.dim}" if shape.dim == shape.v_dim else f"{shape.dim} and {shape.v_dim}"
+    sizes = [dtype, f"batch {shape.batch}", f"heads {heads}", f"length {length}", f"dim {dim}"]
+    return [*sizes, *["causal"] * causal, *options, *["backward"] * backward]
 
 
 def hardware(devices: list[str], threads: int) -> dict[str, Any]:
     from attnkit.cpu.vector import HOST
 
-    info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    found: dict[str, Any] = {
-        "cpu": {
-            "name": model[1] if model else platform.processor() or platform.machine(),
-            "cores": os.cpu_count(),
-            "threads": threads,
-            "vectors": HOST.name,
-        }
-    }
-    if "gpu" in devices:
-        found["gpu"] = cuda_runtime.current_gpu()._asdict()
-    return found
+    cpu = {"name": machine.device_name("cpu"), "cores": os.cpu_count(), "threads": threads, "vectors": HOST.name}
+    return {"cpu": cpu} | ({"gpu": cuda_runtime.current_gpu()._asdict()} if "gpu" in devices else {})
 
 
 def describe_device(found: dict[str, Any], device: str) -> str:
@@ -90,13 +119,3 @@ def versions(devices: list[str]) -> dict[str, str]:
         found["nvrtc"] = ".".join(map(str, cuda_runtime.nvrtc().nvrtcVersion()[1:]))
         found["cuda_driver"] = str(cupy.cuda.runtime.driverGetVersion())
     return found
-
-
-def to_json(results: list[Result], found: dict[str, Any], libraries: dict[str, str]) -> bytes:
-    document = {
-        "format_version": FORMAT_VERSION,
-        "hardware": found,
-        "versions": libraries,
-        "results": [result.as_json() for result in results],
-    }
-    return json.dumps(document, indent=1, allow_nan=False).encode()

@@ -105,7 +105,8 @@ def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     problem, variant = task.problem, task.problem.variant
-    if variant is None or problem.ragged or task.options.keys() & {"bias", "mask", "dropout", "sinks"}:
+    taken = {"causal", "deterministic", "window", "softcap", "alibi_slopes", "score_mod", "mask_mod"}
+    if variant is None or task.options.keys() - taken:
         raise UnsupportedError("it is timed only on functions, windows, softcap and ALiBi")
     score, visible = variant.hooks.score, variant.hooks.visible
     score_mod = score and _torch_function(score, "score, b, h, q_pos, kv_pos", task)

@@ -4,63 +4,69 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 
-from rich import box
 from rich.console import RenderableType
 from rich.filesize import decimal
-from rich.table import Table
 from rich.text import Text
 
+from attnkit import display
 from attnkit.bench.results import Result
+from attnkit.display import digits
+
+_HEADINGS = "stage", "ms", "GFLOP/s", "GB/s", "FLOPs\n/byte", "extra\nmemory", "speed-up", "error"
 
 
-def title(result: Result) -> str:
-    shape = result.shape
-    heads = f"{shape.heads}" if shape.heads == shape.kv_heads else f"{shape.heads} on {shape.kv_heads}"
-    length = f"{shape.q_len}" if shape.q_len == shape.kv_len else f"{shape.q_len} x {shape.kv_len}"
-    dim = f"{shape.dim}" if shape.dim == shape.v_dim else f"{shape.dim} and {shape.v_dim}"
-    sizes = f"{result.dtype}, batch {shape.batch}, heads {heads}, length {length}, dim {dim}"
-    return ", ".join([sizes, *["causal"] * result.causal, *result.options, *["backward"] * result.backward])
+def split_facts(results: list[Result]) -> tuple[str, list[str]]:
+    """What their workloads share, and what is left of each."""
+    listed = [result.facts for result in results]
+    shared = [fact for fact in listed[0] if all(fact in others for others in listed)]
+    return ", ".join(shared), [", ".join(fact for fact in own if fact not in shared) for own in listed]
+
+
+def heading(result: Result) -> str:
+    return f"{result.device.upper()}: {', '.join(result.facts)}"
+
+
+def devices(names: dict[str, str]) -> Iterator[RenderableType]:
+    for device, name in names.items():
+        yield Text(f"{device.upper()}: {name}")
+    yield Text()
 
 
 def workload(results: list[Result]) -> Iterator[RenderableType]:
-    """One workload's table, then why any contender was skipped."""
+    """One workload's table, then the kernels of any stage that has several, and why any contender was skipped."""
     timed = [result for result in results if not result.skipped]
     # Speed-ups are over a rival if there is one, and otherwise over the first row.
     base = next((result for result in timed if result.kind == "rival"), timed[0] if timed else None)
-    yield Text(f"{results[0].device.upper()}: {title(results[0])}", style="bold")
+    yield Text(heading(results[0]), style="bold")
     if base:
-        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-        table.add_column("stage", overflow="fold")
-        for heading in ("ms", "GFLOP/s", "GB/s", "FLOPs\n/byte", "extra\nmemory", "speed-up", "error"):
-            table.add_column(heading, justify="right", no_wrap=True)
-        for result in timed:
-            table.add_row(
-                Text(result.name, style="" if result.kind == "stage" else "italic"),
-                figure(result.seconds * 1e3),
-                figure(result.flops / result.seconds / 1e9),
-                figure(result.least_bytes / result.seconds / 1e9),
-                figure(result.flops / result.least_bytes),
-                "-" if result.extra_bytes is None else decimal(result.extra_bytes),
-                f"{figure(base.seconds / result.seconds)}x",
-                _error(result),
-            )
-        yield table
+        yield display.table(_HEADINGS, (_row(result, base) for result in timed))
     for result in results:
+        if len(result.kernels) > 1:
+            kernels = ", ".join(f"{name} {digits(seconds * 1e3)}" for name, seconds in result.kernels)
+            yield Text(f"kernels of {result.name}, ms: {kernels}", style="dim")
         if result.skipped:
             yield Text(f"skipped {result.name}: {result.skipped}", style="dim")
     yield Text()
 
 
-def _error(result: Result) -> Text:
-    if result.wrong:
-        return Text(f"{result.error:.1e} WRONG", style="bold red")
-    return Text(f"{result.error:.1e}" if result.checked else "-")
+def _row(result: Result, base: Result) -> list[str | Text]:
+    error = f"{result.error:.1e}" if result.checked else "-"
+    return [
+        Text(result.name, style="" if result.kind == "stage" else "italic"),
+        digits(result.seconds * 1e3),
+        digits(result.flops / result.seconds / 1e9),
+        digits(result.least_bytes / result.seconds / 1e9),
+        digits(result.flops / result.least_bytes),
+        "-" if result.extra_bytes is None else decimal(result.extra_bytes),
+        f"{digits(base.seconds / result.seconds)}x",
+        Text(f"{error} WRONG", style="bold red") if result.wrong else error,
+    ]
 
 
 def against_rivals(races: list[list[Result]]) -> Iterator[RenderableType]:
     """Each stage's speed over each rival's, across the workloads that both ran."""
     ratios = defaultdict(list)
-    for results in races:
+    for results in races if len(races) > 1 else ():
         timed = [result for result in results if not result.skipped]
         for rival in (result for result in timed if result.kind == "rival"):
             for stage in (result for result in timed if result.kind == "stage"):
@@ -70,8 +76,3 @@ def against_rivals(races: list[list[Result]]) -> Iterator[RenderableType]:
             f"{stage_name} over {rival_name}: geometric mean {statistics.geometric_mean(values):.3f}x, "
             f"from {min(values):.2f}x to {max(values):.2f}x, in {len(values)} of {len(races)} workloads"
         )
-
-
-def figure(value: float) -> str:
-    """Three significant digits, or all that stand before the point."""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"

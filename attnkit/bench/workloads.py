@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit import arrays
+from attnkit import arrays, cuda_runtime
 from attnkit.api import traced
 from attnkit.arguments import Call, check_call
 from attnkit.arrays import BFLOAT16, Array
 from attnkit.bench.cached import Cached
 from attnkit.bench.extras import Extras
+from attnkit.bench.results import facts
 from attnkit.cache.kv_cache import KVCache
 from attnkit.problem import Operands, Problem, sum_dtype
 from attnkit.verify.cases import Shape
@@ -65,10 +66,22 @@ class Workload(NamedTuple):
         # A backward pass reads the forward pass's arrays, and writes their gradients.
         return arrays * (1 + self.backward) + self.extras.pair_bytes(self.shape, self.dtype)
 
+    def __str__(self) -> str:
+        return ", ".join(facts(self.dtype.name, self.shape, self.causal, self.labels(), self.backward))
+
+    def problem(self) -> Problem:
+        """Without allocating anything, so it lacks any random bias or mask."""
+        problem = self._task(self._stand_ins(), False, self.extras.options(self.shape, "cpu")).problem
+        return problem.but(gpu_id=cuda_runtime.current_gpu_id()) if self.device == "gpu" else problem
+
+    def _stand_ins(self) -> list[np.ndarray]:
+        shapes = [array.shape for array in self.saved] if self.saved else self.shape.arrays()
+        return [np.broadcast_to(np.zeros((), self.dtype), shape) for shape in shapes]
+
     def check(self) -> None:
         """Raises what `attention` would, before anything is allocated."""
-        stand_ins = [np.broadcast_to(np.zeros((), self.dtype), shape) for shape in self.shape.arrays()]
-        self._task(stand_ins, False, self.extras.options(self.shape, "cpu"))
+        self.problem()
+        stand_ins = self._stand_ins()
         size = self.cached.least_bytes(self.shape, self.dtype) if self.cached else sum(x.nbytes for x in stand_ins)
         if (size := size + self.extras.pair_bytes(self.shape, self.dtype)) > MAX_INPUT_BYTES:
             raise ValueError(f"the inputs would take {size:,} bytes; the benchmark's limit is {MAX_INPUT_BYTES:,}")
@@ -77,6 +90,8 @@ class Workload(NamedTuple):
         options = self.extras.options(self.shape, self.device)
         options |= self.extras.pair_options(self.shape, self.dtype, self.device)
         q, k, v = self._inputs()
+        if options.get("layout") == "blhd":
+            q, k, v = (x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in (q, k, v))
         if not self.cached:
             return self._task([q, k, v], self.backward, options)
         cache = self.cached.fill(self.shape, k, v)
@@ -95,7 +110,12 @@ class Workload(NamedTuple):
         return [first, *(task([q, k.copy(), v.copy()], self.backward, **first.options) for _ in range(copies))]
 
     def _task(self, inputs: list[Array], backward: bool, options: dict[str, Any]) -> Task:
-        return task([x[0] for x in inputs] if self.extras.packed else inputs, backward, causal=self.causal, **options)
+        q, k, v = (x.swapaxes(1, 2) if options.get("layout") == "blhd" else x for x in inputs)
+        if "cu_seqlens_q" in options:
+            if self.shape.batch > 1:
+                raise ValueError("packed sequences need a batch size of 1, with the length as their total")
+            q, k, v = (q[0], k, v) if "page_table" in options else (q[0], k[0], v[0])
+        return task([q, k, v], backward, causal=self.causal, **options)
 
     def _inputs(self) -> list[Array]:
         library = arrays.library(self.device)
@@ -123,13 +143,17 @@ def load(path: Path) -> tuple[Shape, list[np.ndarray]]:
             raise ValueError(f"its arrays are past the benchmark's limit of {MAX_INPUT_BYTES:,} bytes")
         with np.load(path, allow_pickle=False) as saved:
             q, k, v = (_restore_dtype(np.asarray(saved[name])) for name in "qkv")
-        call = check_call(q, k, v)
+        return from_arrays(q, k, v)
     except (ValueError, TypeError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise ValueError(f"cannot use {path}: {error}") from error
-    inputs = list(call.operands[:3])
+
+
+def from_arrays(q: Array, k: Array, v: Array, **options: Any) -> tuple[Shape, list[np.ndarray]]:
+    call = check_call(q, k, v, **options)
+    inputs = list(map(arrays.to_numpy, call.operands[:3]))
     for name, array in zip("qkv", inputs, strict=True):
         if array.size == 0 or not np.isfinite(array).all():
-            raise ValueError(f"cannot use {path}: {name} is empty or holds NaN or infinity")
+            raise ValueError(f"{name} is empty or holds NaN or infinity")
     return Shape(*(getattr(call.problem, name) for name in Shape._fields)), inputs
 
 

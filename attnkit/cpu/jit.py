@@ -24,6 +24,16 @@ def kernel(function: Callable[..., Any], parallel: bool = False) -> Any:
     return _cached(functools.partial(numba.njit, nogil=True, parallel=parallel), function, "")
 
 
+def uncached(function: Callable[..., Any]) -> Any:
+    return numba.njit(nogil=True, **_OPTIONS)(function)
+
+
+def assembly(function: Callable[..., Any], signature: Any) -> str:
+    """It is compiled afresh, since Numba keeps no listing in its cache."""
+    compiled = numba.njit(signature, no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS)(function)
+    return compiled.inspect_asm(compiled.signatures[0])
+
+
 def c_function(function: Callable[..., Any], signature: Any, build: str = "", cache: bool = True) -> Any:
     """A function that is called by its `.address`. `build` tells apart the closures of one function."""
     if not cache:
@@ -33,7 +43,8 @@ def c_function(function: Callable[..., Any], signature: Any, build: str = "", ca
 
 def _cached(compiler: Callable[..., Any], function: Callable[..., Any], build: str) -> Any:
     # Numba watches only the function's own file. With this name, an edit to a helper misses the cache too.
-    function.__qualname__ = f"{function.__name__}_{build}_{_source_digest()}"
+    # The module of a user's copy is named after its text.
+    function.__qualname__ = f"{function.__name__}_{build}_{function.__module__.split('.')[-1]}_{_source_digest()}"
     try:
         return compiler(cache=True, **_OPTIONS)(function)
     except RuntimeError:  # Numba found no folder that it may write to

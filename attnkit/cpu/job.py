@@ -1,11 +1,12 @@
 """The host half of the forward vector kernel: choose tiles and threads, lay out scratch memory, run the job."""
 
 import functools
+from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from attnkit.cpu import hooks, parallel, record, rows, scratch, simd
+from attnkit.cpu import hooks, parallel, record, rows, scratch
 from attnkit.cpu.fields import (
     address,
     forward_fields,
@@ -46,8 +47,8 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
     )
 
 
-def run(problem: Problem, operands: Operands, plan: Plan, sequences: Sequences | None = None) -> None:
-    """`sequences` may stand in for those of a ragged problem."""
+def run(simd: ModuleType, problem: Problem, operands: Operands, plan: Plan, sequences: Sequences | None = None) -> None:
+    """`simd` is cpu/simd.py, or a copy. `sequences` may stand in for those of a ragged problem."""
     (fixed, scratch_bytes), operands = _fixed_fields(problem, plan), with_plain_table(operands)
     if is_uniform(problem, operands):
         table = _uniform_table(problem, plan.lanes)

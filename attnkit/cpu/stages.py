@@ -1,8 +1,10 @@
 """The CPU stages as the registry sees them. Each imports its kernel, and Numba, only when it first runs."""
 
+import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from types import ModuleType
+from typing import TYPE_CHECKING, ClassVar
 
 from attnkit.cpu import row_terms
 from attnkit.problem import Backward, Operands, Problem
@@ -13,12 +15,23 @@ if TYPE_CHECKING:
 
 MAX_SCORE_BYTES = 2**32
 _BLOCK_SIZES = range(1, 4097)
+_BLOCK = 128
 
 
 @dataclass(frozen=True)
-class CpuNaive(Stage):
-    name = "cpu.naive"
+class CpuStage(Stage):
     device = "cpu"
+    module_name: ClassVar[str]
+
+    def module(self) -> ModuleType:
+        """That of the forward kernel."""
+        return importlib.import_module(f"attnkit.cpu.{self.module_name}")
+
+
+@dataclass(frozen=True)
+class CpuNaive(CpuStage):
+    name = "cpu.naive"
+    module_name = "naive"
     idea = "three plain loops"
 
     def why_unsupported(self, problem: Problem) -> str | None:
@@ -31,9 +44,9 @@ class CpuNaive(Stage):
         return {"source": "cpu/naive.py"}
 
     def forward(self, problem: Problem, operands: Operands) -> None:
-        from attnkit.cpu import head_by_head, naive
+        from attnkit.cpu import head_by_head
 
-        head_by_head.run(naive.attend, problem, operands)
+        head_by_head.run(self.module().attend, problem, operands)
 
     def why_no_backward(self, problem: Problem) -> str | None:
         return None
@@ -46,27 +59,27 @@ class CpuNaive(Stage):
 
 
 @dataclass(frozen=True)
-class CpuBlocked(Stage):
+class CpuBlocked(CpuStage):
     name = "cpu.blocked"
-    device = "cpu"
+    module_name = "blocked"
     idea = "cache blocks and online softmax"
 
-    block_q: int = setting(_BLOCK_SIZES, default=128)
-    block_kv: int = setting(_BLOCK_SIZES, default=128)
+    block_q: int | None = setting(_BLOCK_SIZES)
+    block_kv: int | None = setting(_BLOCK_SIZES)
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
-        return {"source": "cpu/blocked.py", "block_q": self.block_q, "block_kv": self.block_kv}
+        return {"source": "cpu/blocked.py", "block_q": self.block_q or _BLOCK, "block_kv": self.block_kv or _BLOCK}
 
     def forward(self, problem: Problem, operands: Operands) -> None:
-        from attnkit.cpu import blocked, head_by_head
+        from attnkit.cpu import head_by_head
 
-        head_by_head.run(blocked.attend, problem, operands, self.block_q, self.block_kv)
+        head_by_head.run(self.module().attend, problem, operands, self.block_q or _BLOCK, self.block_kv or _BLOCK)
 
 
 @dataclass(frozen=True)
-class CpuSimd(Stage):
+class CpuSimd(CpuStage):
     name = "cpu.simd"
-    device = "cpu"
+    module_name = "simd"
     idea = "packed layouts and register-blocked vectors"
     takes_variants = True
 
@@ -85,7 +98,7 @@ class CpuSimd(Stage):
     def forward(self, problem: Problem, operands: Operands) -> None:
         from attnkit.cpu import job
 
-        job.run(problem, operands, job.plan(problem, self.block_q, self.block_kv, self.most_threads()))
+        job.run(self.module(), problem, operands, job.plan(problem, self.block_q, self.block_kv, self.most_threads()))
 
     def why_no_backward(self, problem: Problem) -> str | None:
         return None
@@ -126,13 +139,13 @@ class CpuParallel(CpuSimd):
             return super().forward(problem, operands)
         decode_job.run(problem, operands, plan)
         if plan.the_rest:
-            job.run(problem, operands, job.plan(problem, None, None, self.most_threads()), plan.the_rest)
+            job.run(self.module(), problem, operands, job.plan(problem, None, None, self.most_threads()), plan.the_rest)
 
     def _decoding(self, problem: Problem, operands: Operands) -> "decode_job.Plan | None":
         from attnkit.cpu import decode_job
 
         # Row statistics are for a backward pass, which must meet the very scores of its own kernel.
-        wants_panels = self.block_q or self.block_kv or operands.row_max is not None
+        wants_panels = self.block_q or self.block_kv or self.is_own or operands.row_max is not None
         if wants_panels or not (problem.few_queries or problem.ragged):
             return None
         return decode_job.plan(problem, operands, self.most_threads())

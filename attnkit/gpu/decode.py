@@ -41,9 +41,13 @@ class Decoding(GpuStage):
     takes_variants = True
     has_tensor_cores: ClassVar[bool] = False
 
+    @property
+    def decodes(self) -> bool:
+        return not (self.settings or self.is_own)
+
     def why_unsupported(self, problem: Problem) -> str | None:
-        if problem.quantized and self.has_settings:
-            return "an 8-bit cache is read by the decoding kernels, which have no settings"
+        if problem.quantized and not self.decodes:
+            return "an 8-bit cache is read by the built-in decoding kernels, which have no settings"
         return super().why_unsupported(problem)
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
@@ -70,7 +74,7 @@ def _the_rest(problem: Problem) -> Problem:
 
 @functools.lru_cache(maxsize=1024)
 def _plan(stage: Decoding, problem: Problem) -> Plan | None:
-    if stage.has_settings or not is_worthwhile(problem):
+    if not stage.decodes or not is_worthwhile(problem):
         return None
     return plan_for(problem, cuda_runtime.current_gpu(), stage.has_tensor_cores)
 

@@ -29,7 +29,7 @@ class GpuFlash(Differentiable):
     def why_unsupported(self, problem: Problem) -> str | None:
         if reason := super().why_unsupported(problem):
             return reason
-        if self.has_settings:
+        if self.settings:
             gpu = cuda_runtime.current_gpu()
             return why_tiles_overflow(self.program(problem, gpu), gpu)
         return None

@@ -52,7 +52,7 @@ class GpuHopper(Differentiable):
             return f"it takes float16 and bfloat16, not {problem.dtype}"
         if max(problem.dim, problem.v_dim) > MAX_DIM:
             return f"it takes dim and v_dim up to {MAX_DIM}, not {problem.dim} and {problem.v_dim}"
-        if (reason := super().why_unsupported(problem)) or not self.has_settings:
+        if (reason := super().why_unsupported(problem)) or not self.settings:
             return reason
         tiles, gpu = self.tiles(problem), cuda_runtime.current_gpu()
         needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]

@@ -56,7 +56,7 @@ class GpuMma(Differentiable):
             return f"it takes float16, bfloat16 and float32, not {problem.dtype}"
         if max(problem.dim, problem.v_dim) > MAX_DIM:
             return f"it takes dim and v_dim up to {MAX_DIM}, not {problem.dim} and {problem.v_dim}"
-        if (reason := super().why_unsupported(problem)) or not self.has_settings:
+        if (reason := super().why_unsupported(problem)) or not self.settings:
             return reason
         gpu = cuda_runtime.current_gpu()
         return why_tiles_overflow(self.program(problem, gpu), gpu)

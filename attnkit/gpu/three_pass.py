@@ -17,6 +17,7 @@ from attnkit.stage_base import setting
 
 _THREADS = 256
 _WARP = 32
+_TILE = 16
 
 Grids = dict[str, tuple[int, tuple[int, ...]]]
 
@@ -75,15 +76,16 @@ class GpuTiled(_ThreePass):
     name = "gpu.tiled"
     idea = "shared-memory tiles and warp reductions"
 
-    tile: int = setting(range(4, 33), default=16)
+    tile: int | None = setting(range(4, 33))
 
     def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
-        return program_for(problem, "forward/2_tiled.cu", f"sm_{gpu.capability}", tile=self.tile)
+        return program_for(problem, "forward/2_tiled.cu", f"sm_{gpu.capability}", tile=self.tile or _TILE)
 
     def grids(self, problem: Problem) -> Grids:
-        row_tiles = problem.batch * problem.heads * ceil_div(problem.q_len, self.tile)
+        tile = self.tile or _TILE
+        row_tiles = problem.batch * problem.heads * ceil_div(problem.q_len, tile)
         return {
-            "tiled_scores": (row_tiles * ceil_div(problem.kv_len, self.tile), (self.tile, self.tile)),
+            "tiled_scores": (row_tiles * ceil_div(problem.kv_len, tile), (tile, tile)),
             "tiled_softmax": (ceil_div(problem.rows, _THREADS // _WARP), (_WARP, _THREADS // _WARP)),
-            "tiled_output": (row_tiles * ceil_div(problem.v_dim, self.tile), (self.tile, self.tile)),
+            "tiled_output": (row_tiles * ceil_div(problem.v_dim, tile), (tile, tile)),
         }

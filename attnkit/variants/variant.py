@@ -68,6 +68,7 @@ def attach(problem: Problem, operands: Operands, options: Options) -> tuple[Prob
         sinks=options.sinks,
         arguments=tuple(tape.arguments),
         kept_factor=1 / (1 - options.dropout),
+        options=options,
     )
 
 

@@ -1,1 +1,1 @@
-"""The accuracy rule and the correctness cases, shared by the tests and the benchmark."""
+"""The accuracy rule and the correctness matrix, shared by the tests, the benchmark and `lab.verify`."""

@@ -1,0 +1,115 @@
+"""Find what could limit a contender: its unit's peak, the memory's bandwidth, or the cost of making a call."""
+
+import statistics
+import time
+from typing import Any
+
+from attnkit import cuda_compiler, cuda_runtime, launch, registry
+from attnkit.bench import gpu_ceilings, meters, traffic, workloads
+from attnkit.bench.contenders import Contender
+from attnkit.bench.results import KernelTime, Roof
+from attnkit.bench.workloads import Task
+from attnkit.cpu.stages import CpuSimd, CpuStage
+from attnkit.errors import UnsupportedError
+from attnkit.problem import MAX_DECODED_QUERIES
+
+_ROUNDS = 3
+_UNIT_NAMES = {"float32": "float32 cores", "float64": "float64 cores", "mma": "mma.sync", "wgmma": "wgmma"}
+
+
+def measure(contender: Contender, task: Task, call: meters.Call, least_bytes: int) -> tuple[Roof, list[KernelTime]]:
+    """The second is the time of each kernel that it launches through attnkit."""
+    problem = task.problem
+    if problem.device == "cpu":
+        return _on_cpu(contender, task, least_bytes), []
+    launches, times = _time_kernels(call)
+    unit, parts = _best_unit(task, contender), 1
+    if launches:
+        longest = launches[max(range(len(times)), key=lambda i: times[i].seconds)].kernel.program
+        ptx = cuda_compiler.build(longest).ptx
+        unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else problem.sum_dtype.name
+        parts = 3 if unit == "mma" and problem.dtype.itemsize == 4 else 1  # float32 takes three 16-bit products
+    roof = Roof(
+        _UNIT_NAMES[unit] + " / 3" * (parts > 1),
+        gpu_ceilings.flops_per_second(problem.gpu_id, unit) / parts,
+        gpu_ceilings.bytes_per_second(problem.gpu_id),
+        modelled_bytes(contender, task, least_bytes),
+        _seconds_to_queue(call),
+    )
+    return roof, times
+
+
+def modelled_bytes(contender: Contender, task: Task, least_bytes: int) -> int:
+    problem, tiles = task.problem, dict[str, Any]()
+    if contender.stage and not task.cache:
+        tiles |= registry.choose(contender.stage, problem).configuration(problem, task.operands)
+    workers = cuda_runtime.current_gpu().multiprocessors if problem.device == "gpu" else tiles.get("threads", 1)
+    return least_bytes + traffic.beyond_least(contender, task, tiles.get("block_q"), workers)
+
+
+def _best_unit(task: Task, contender: Contender) -> str:
+    """For kernels that cannot be seen from here. The baseline computes 16-bit inputs in float32."""
+    capability, size = cuda_runtime.current_gpu().capability, task.problem.dtype.itemsize
+    if contender.kind == "baseline" or capability < 80 or size > 2:
+        return task.problem.sum_dtype.name
+    return "wgmma" if capability == 90 else "mma"
+
+
+def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTime]]:
+    cuda, rounds = cuda_runtime.cupy().cuda, list[list[Any]]()
+
+    def timed(each: launch.Launch) -> None:
+        before, after = cuda.Event(), cuda.Event()
+        before.record()
+        each.start()
+        after.record()
+        rounds[-1].append((each, before, after))
+
+    for _ in range(_ROUNDS):
+        rounds.append([])
+        gpu_ceilings.hold()
+        with launch.watching(timed):
+            call()
+        cuda.get_current_stream().synchronize()
+    times = [
+        KernelTime(marks[0][0].kernel.name, statistics.median(cuda.get_elapsed_time(*x[1:]) for x in marks) / 1000)
+        for marks in zip(*rounds, strict=False)
+    ]
+    return [each for each, _, _ in rounds[0]], times
+
+
+def _seconds_to_queue(call: meters.Call) -> float:
+    seconds = []
+    for _ in range(_ROUNDS):
+        start = time.perf_counter()
+        call()
+        seconds.append(time.perf_counter() - start)
+        cuda_runtime.cupy().cuda.get_current_stream().synchronize()
+    return min(seconds)
+
+
+def _on_cpu(contender: Contender, task: Task, least_bytes: int) -> Roof:
+    from attnkit.bench import cpu_ceilings  # it imports Numba
+    from attnkit.cpu import parallel
+
+    stage, sums = contender.stage, task.problem.sum_dtype
+    if isinstance(stage, CpuStage):
+        threads = stage.most_threads() if isinstance(stage, CpuSimd) else 1
+    else:
+        threads = contender.threads or parallel.default_threads()
+    return Roof(
+        f"{sums} vectors, {threads} {'cores' if threads > 1 else 'core'}",
+        cpu_ceilings.flops_per_second(threads, sums),
+        cpu_ceilings.bytes_per_second(threads),
+        modelled_bytes(contender, task, least_bytes),
+        _seconds_for_next_to_nothing(contender, task),
+    )
+
+
+def _seconds_for_next_to_nothing(contender: Contender, task: Task) -> float:
+    corner = [array[:1, :1, : MAX_DECODED_QUERIES + 1] for array in task.operands[:3]]
+    try:
+        call = contender.prepare(workloads.task(corner, task.d_out is not None, causal=task.problem.causal))
+        return min(meters.seconds_per_call(call, "cpu") for _ in range(1 + _ROUNDS))
+    except UnsupportedError:
+        return 0.0

@@ -1,0 +1,43 @@
+// The header for a kernel of your own. docs/own-kernels.md lists what it promises, in this and every later release.
+// Macros: DIM, V_DIM, CAUSAL, BLOCK_Q, BLOCK_KV, and each declared setting in capitals.
+#pragma once
+#include "backward/arguments.cuh"
+#include "common/reduce.cuh"
+#include "common/shared_memory.cuh"
+
+constexpr int PARAMS_VERSION = 1;
+
+// The tile that a block is launched for.
+struct Assignment {
+  int batch, head, kv_head;  // for a tile of keys, `head` is the first of the p.group that read them
+  int first;                 // the tile's first row
+  int diagonal;              // query i sees the keys j <= i + diagonal, which without CAUSAL are all of them
+
+  INLINE Assignment(const Params& p, u32 head_index, int first_row) : first(first_row) {
+    const Head at(p, head_index);
+    batch = at.batch, head = at.head, kv_head = at.kv_head;
+    diagonal = CAUSAL ? clamp(i64(at.origin.q_pos) - at.origin.kv_pos, -p.q_len, p.kv_len) : p.kv_len;
+  }
+};
+
+INLINE Assignment my_queries(const Params& p) {
+  const u32 tiles = ceil_div(p.q_len, BLOCK_Q);
+  return {p, blockIdx.x / tiles, int(blockIdx.x % tiles) * BLOCK_Q};
+}
+
+INLINE Assignment my_keys(const Params& p) {
+  const u32 tiles = ceil_div(p.kv_len, BLOCK_KV);
+  return {p, blockIdx.x / tiles * p.group, int(blockIdx.x % tiles) * BLOCK_KV};
+}
+
+INLINE Sum scale_of(const Params& p) { return p.q_scale * p.score_scale; }
+
+// What the backward pass knows of a query.
+struct QueryTerms {
+  RowTerms terms;
+
+  INLINE QueryTerms(const Params& p, const Backward& g, int batch, int head, int query)
+      : terms(g.rows[(i64(batch) * p.heads + head) * p.q_len + query]) {}
+  INLINE Sum weight(Sum score) const { return exp((score - terms.big) - terms.shift); }
+  INLINE Sum delta() const { return terms.delta; }  // a score's gradient is weight * (dot(d_out, v) - delta)
+};

@@ -1,0 +1,70 @@
+// Kernels that do one thing as fast as the card can, for the roofline. Macros: THREADS, and STEPS in each loop.
+#include "ptx/basics.cuh"
+
+extern "C" __global__ void read_memory(const uint4* words, i64 count, u32* sink) {
+  u32 bits = 0;
+  _Pragma("unroll 8") for (i64 i = blockIdx.x * THREADS + threadIdx.x; i < count; i += i64(gridDim.x) * THREADS) {
+    const uint4 x = words[i];
+    bits ^= x.x ^ x.y ^ x.z ^ x.w;
+  }
+  if (bits == 1) *sink = bits;  // the compiler must believe that the result is wanted
+}
+
+// Keeps the GPU busy while the host queues what is to be timed.
+extern "C" __global__ void hold(i64 cycles) {
+  for (const i64 start = clock64(); clock64() - start < cycles;) {}
+}
+
+template <class T, int Count> INLINE void keep(const T (&results)[Count], T* sink) {
+  T total = 0;
+  UNROLL for (int i = 0; i < Count; ++i) total += results[i];
+  if (total == -1) *sink = total;
+}
+
+// Each of these keeps enough independent sums going to hide the instruction's latency.
+template <class T> INLINE void multiply_add(T* sink) {
+  T sums[16];
+  UNROLL for (int i = 0; i < 16; ++i) sums[i] = threadIdx.x + i;
+  _Pragma("unroll 16") for (int step = 0; step < STEPS; ++step)
+    UNROLL for (int i = 0; i < 16; ++i) sums[i] = fma(sums[i], sums[i], T(0.125));
+  keep(sums, sink);
+}
+
+extern "C" __global__ void peak_float32(float* sink) { multiply_add(sink); }
+extern "C" __global__ void peak_float64(double* sink) { multiply_add(sink); }
+
+constexpr u32 TWO_HALVES = 0x3c003c00;  // 1 and 1
+
+#if __CUDA_ARCH__ >= 800
+#include "ptx/mma.cuh"
+
+extern "C" __global__ void peak_mma(float* sink) {
+  const u32 a[4] = {TWO_HALVES, TWO_HALVES, TWO_HALVES, TWO_HALVES}, b[2] = {TWO_HALVES, TWO_HALVES};
+  float sums[8 * 4];
+  UNROLL for (int i = 0; i < 8 * 4; ++i) sums[i] = threadIdx.x + i;
+  _Pragma("unroll 4") for (int step = 0; step < STEPS; ++step)
+    UNROLL for (int i = 0; i < 8; ++i) ptx::mma_float16(sums + 4 * i, a, b);
+  keep(sums, sink);
+}
+#endif
+
+#if __CUDA_ARCH__ == 900
+#include "ptx/wgmma.cuh"
+
+extern "C" __global__ __launch_bounds__(THREADS) void peak_wgmma(float* sink) {
+  __shared__ __align__(1024) u32 tile[256 * 32];  // 256 rows of 64 halves
+  for (int i = threadIdx.x; i < 256 * 32; i += THREADS) tile[i] = TWO_HALVES;
+  __syncthreads();
+  const ptx::Descriptor start(tile, sizeof(tile));
+  float sums[128] = {};
+  for (int step = 0; step < STEPS; step += 16) {
+    ptx::pin(sums);
+    ptx::wgmma_begin();
+    UNROLL for (int i = 0; i < 16; ++i) ptx::Wgmma<256>::times_transposed(sums, start, start + i % 4 * 32, true);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<0>();
+    ptx::pin(sums);
+  }
+  keep(sums, sink);
+}
+#endif

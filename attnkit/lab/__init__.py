@@ -1,0 +1,125 @@
+"""The workbench: bring your own kernel, ask whether it is right, how fast it is, and what limits it.
+
+Wherever a stage is asked for, a name, a stage, a file or a callable will do. A `workload` is given as keywords:
+`seq_len`, `kv_len`, `head_dim`, `batch_size`, `num_heads`, `kv_heads` and `dtype`, each one value or a list, or else
+`inputs=(q, k, v)`; `backward`; and any option of `attention`, with `options_for(shape)` for those that need a size.
+"""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from attnkit.arrays import Array
+from attnkit.bench import storage
+from attnkit.bench.run import Run
+from attnkit.checks import check_flag
+from attnkit.display import FilePath
+from attnkit.lab import inspection, maps, nsight, planning, tuner
+from attnkit.own import copies, loading
+from attnkit.own.loading import StageLike
+from attnkit.stage_base import Stage
+from attnkit.verify import runner
+from attnkit.verify.report import Report
+
+__all__ = ["compare", "copy", "inspect", "kernel", "load", "mask", "profile", "tune", "verify", "weights"]
+
+
+def kernel(source: Any, *, name: str | None = None, **declarations: Any) -> Stage:
+    """A stage from "FILE.cu", "FILE.py", "FILE.py:FUNCTION", a string of CUDA, or a callable. It follows edits.
+
+    The declarations override those in the source's `attnkit:` comments: `dtypes`, `dims`, `whole_tiles`, `without`
+    and `settings`, and for a function `device` and `backward`.
+    """
+    return loading.kernel(source, name, declarations)
+
+
+def copy(stage: str, path: FilePath, *, backward: bool = False) -> Stage:
+    """Writes a rung's source, or a small "draft" in CUDA, to a new file, and gives that as a stage.
+
+    With `backward`, a GPU rung's backward kernel is copied beside it.
+    """
+    copies.write(stage, Path(path), check_flag("backward", backward))
+    return kernel(Path(path))
+
+
+def verify(
+    stage: StageLike,
+    *,
+    dtype: Any = None,
+    variants: bool = True,
+    backward: bool = True,
+    sanitizer: str | None = None,
+    time_limit: float = runner.TIME_LIMIT,
+) -> Report:
+    """Runs the correctness matrix in child processes, so that a crash or a deadlock costs this one nothing.
+
+    Args:
+        dtype: one or a list; by default all that the stage takes.
+        variants, backward: False leaves out those cases.
+        sanitizer: a tool of compute-sanitizer, such as "memcheck" or "racecheck".
+        time_limit: seconds for any one case, with its compiling.
+    """
+    dtypes = None if dtype is None else planning.dtype_names(dtype)
+    kinds = check_flag("variants", variants), check_flag("backward", backward)
+    return runner.verify(loading.resolve(stage), dtypes, *kinds, sanitizer, planning.seconds(time_limit))
+
+
+def compare(
+    stages: StageLike | Sequence[StageLike], *, num_runs: int = 5, time_limit: float = 60, **workload: Any
+) -> Run:
+    """Checks and times stages on every combination of the sizes. "numpy", "cupy" and the rivals may be among them."""
+    return planning.plan(stages, num_runs, time_limit, **workload).run()
+
+
+def load(path: FilePath) -> Run:
+    """A run that `run.save` or the benchmark's `--json` wrote."""
+    return Run(*storage.from_json(Path(path)))
+
+
+def inspect(stage: StageLike, **workload: Any) -> inspection.Inspection:
+    """Registers, shared memory, spills, occupancy, `.ptx` and `.sass` of a GPU stage; `.assembly` of a CPU stage."""
+    return inspection.inspect(*planning.plan([stage], **workload).single())
+
+
+def profile(stage: StageLike, report: FilePath = nsight.REPORT, **workload: Any) -> nsight.Profile:
+    """One call under Nsight Compute, with its measured memory traffic beside the model's. It keeps the `report`."""
+    return nsight.profile(*planning.plan([stage], **workload).single(), Path(report))
+
+
+def tune(
+    stage: StageLike, candidates: Mapping[str, Sequence[int]] | None = None, *, num_runs: int = 5, **workload: Any
+) -> tuner.Tuning:
+    """Tries a stage's settings, and saves the fastest that is right for later calls on this device.
+
+    `candidates`, such as `{"block_q": [64, 128]}`, replaces the values to try.
+    """
+    plan = planning.plan([stage], num_runs, **workload)
+    return tuner.tune(plan, plan.contenders[0], candidates or {})
+
+
+def weights(
+    q: Array, k: Array, *, heads: Any = None, rows: Any = None, sequence: int = 0, **options: Any
+) -> maps.Weights:
+    """The attention weights of some heads and queries, as `.array`, (heads, rows, keys), and as heat maps.
+
+    `heads` and `rows` are an index, a list, a range or a slice. By default they are the first 4 heads, and up to 512
+    rows spread evenly. The options are those of `attention`.
+    """
+    return maps.weights(q, k, heads, rows, sequence, options)
+
+
+def mask(
+    seq_len: int,
+    kv_len: int | None = None,
+    *,
+    block_q: int = 128,
+    block_kv: int = 128,
+    batch_size: int = 1,
+    num_heads: int = 1,
+    sequence: int = 0,
+    head: int = 0,
+    **options: Any,
+) -> maps.Mask:
+    """A picture of the keys that the options of `attention` leave visible, and of the tiles that a kernel skips."""
+    sizes = batch_size, num_heads, seq_len, seq_len if kv_len is None else kv_len
+    return maps.mask(sizes, block_q, block_kv, sequence, head, options)

@@ -1,0 +1,134 @@
+"""What the compilers made of a stage."""
+
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from attnkit import cuda_compiler, cuda_runtime, display, launch, registry
+from attnkit.bench.contenders import Contender
+from attnkit.bench.workloads import Task, Workload
+from attnkit.cpu.stages import CpuSimd, CpuStage
+from attnkit.cuda_compiler import Binary
+from attnkit.errors import UnsupportedError
+
+_HEADINGS = "kernel", "blocks", "threads", "registers", "shared\nbytes", "spilled\nbytes", "blocks\n/SM", "occupancy"
+
+
+class KernelFacts(NamedTuple):
+    name: str
+    blocks: int
+    threads: int
+    registers: int  # of a thread
+    shared_bytes: int  # of a block
+    spill_bytes: int  # that a thread stores
+    resident_blocks: int  # on a multiprocessor
+    occupancy: float  # their share of the threads that it could hold
+
+
+class Inspection(display.Shown):
+    def __init__(self, title: str, kernels: list[KernelFacts], binaries: list[Binary], assembly: str = "") -> None:
+        self.kernels, self._title, self._binaries, self._assembly = kernels, title, binaries, assembly
+
+    @property
+    def ptx(self) -> str:
+        if self._assembly:
+            raise UnsupportedError("a CPU stage has no PTX; ask for its assembly")
+        return "\n".join(binary.ptx for binary in self._binaries)
+
+    @property
+    def sass(self) -> str:
+        if self._assembly:
+            raise UnsupportedError("a CPU stage has no SASS; ask for its assembly")
+        return "\n".join(disassemble(binary.cubin) for binary in self._binaries)
+
+    @property
+    def assembly(self) -> str:
+        """On the GPU, that is the SASS."""
+        return self._assembly or self.sass
+
+    def _parts(self) -> Iterator[RenderableType]:
+        yield Text(self._title, style="bold")
+        if self.kernels:
+            rows = [[each.name, *(f"{x:,}" for x in each[1:-1]), f"{each.occupancy:.0%}"] for each in self.kernels]
+            yield display.table(_HEADINGS, rows)
+            for binary in self._binaries:
+                yield from (Text(line) for line in binary.log.splitlines() if re.search("warning|Performance", line))
+            return
+        instructions = re.findall(r"^\t([a-z].*)", self._assembly, re.MULTILINE)
+        kinds = {
+            "all": "",
+            "fused multiply-adds": r"^(vfn?m(add|sub)|fml[as]|fn?madd)",
+            **{f"on {bits}-bit vectors": rf"p[sd]\s.*%{x}mm" for bits, x in ((512, "z"), (256, "y"), (128, "x"))},
+            "calls": r"^(call|blr?\s)",
+        }
+        counts = {kind: sum(bool(re.search(mark, line)) for line in instructions) for kind, mark in kinds.items()}
+        yield display.table(["instructions", "count"], [[kind, f"{n:,}"] for kind, n in counts.items() if n])
+
+
+def inspect(contender: Contender, workload: Workload) -> Inspection:
+    task, title = workload.task(), f"{contender.name} on {workload}"
+    if workload.device == "cpu":
+        return Inspection(title, [], [], _cpu_assembly(contender, task))
+    if contender.stage is None or (contender.stage.is_own and not hasattr(contender.stage, "program")):
+        raise UnsupportedError(f"{contender.name} is not compiled by attnkit, so it cannot be inspected")
+    launches: list[launch.Launch] = []
+    with launch.watching(lambda _: None):  # nothing is started, so even a kernel that would crash can be looked at
+        call = contender.prepare(task)
+        with launch.watching(launches.append):
+            call()
+    programs = dict.fromkeys(each.kernel.program for each in launches)
+    return Inspection(title, list(map(_facts, launches)), list(map(cuda_compiler.build, programs)))
+
+
+def resources(binary: Binary, name: str) -> tuple[int, int, int]:
+    """Registers, bytes of shared memory and bytes spilled, from the assembler's report."""
+    found = re.search(rf"properties for {name}\n.*?(\d+) bytes spill stores.*\n.*Used (\d+) registers(.*)", binary.log)
+    assert found, binary.log
+    static = re.search(r"(\d+) bytes smem", found[3])
+    return int(found[2]), binary.shared_bytes + (int(static[1]) if static else 0), int(found[1])
+
+
+def disassemble(cubin: bytes) -> str:
+    tool = cuda_runtime.find_tool("nvdisasm", "pip install nvidia-cuda-nvdisasm")
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "kernel.cubin")).write_bytes(cubin)
+        done = subprocess.run([tool, "--print-code", "--print-line-info", path], capture_output=True, text=True)
+    if done.returncode:
+        raise UnsupportedError(f"{tool} cannot read this binary: {done.stderr.strip()}")
+    return done.stdout
+
+
+def _facts(each: launch.Launch) -> KernelFacts:
+    cuda, binary, threads = cuda_runtime.cupy().cuda, cuda_compiler.build(each.kernel.program), math.prod(each.threads)
+    blocks = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+        each.function.kernel.ptr, threads, binary.shared_bytes
+    )
+    occupancy = blocks * threads / cuda.Device().attributes["MaxThreadsPerMultiProcessor"]
+    return KernelFacts(each.kernel.name, each.blocks, threads, *resources(binary, each.kernel.name), blocks, occupancy)
+
+
+def _cpu_assembly(contender: Contender, task: Task) -> str:
+    import numba
+
+    from attnkit.cpu import decode, jit, pointers, simd_backward
+
+    problem, backward = task.problem, task.d_out is not None
+    stage = contender.stage and registry.choose(contender.stage, problem, backward)
+    if not isinstance(stage, CpuStage):
+        raise UnsupportedError(f"{contender.name} is not compiled by attnkit, so it cannot be inspected")
+    if isinstance(stage, CpuSimd):
+        decodes = stage.configuration(problem, task.operands)["source"] == "cpu/decode.py"
+        module = simd_backward if backward else decode if decodes else stage.module()
+        return jit.assembly(module.worker(problem.sum_dtype).__wrapped__, pointers.signature(2))
+    if backward:
+        raise UnsupportedError("of the CPU's backward passes, only that of the vector stages can be inspected")
+    matrix = numba.from_dtype(problem.sum_dtype)[:, ::1]
+    integers = [numba.int64] * (1 + len(stage.allowed))  # the diagonal, and the tiles
+    return jit.assembly(stage.module().attend.py_func, (matrix, matrix, matrix, numba.float64, *integers))

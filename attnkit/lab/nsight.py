@@ -1,0 +1,112 @@
+"""One call under Nsight Compute, and what it measured beside the model."""
+
+import csv
+import io
+import math
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from attnkit import cuda_runtime, display, files
+from attnkit.bench import contenders, race, roofs
+from attnkit.bench.contenders import Contender
+from attnkit.bench.workloads import Workload
+from attnkit.display import digits
+from attnkit.errors import UnsupportedError
+from attnkit.stage_base import Stage
+from attnkit.verify.child import Child, Died
+
+REPORT = "attnkit.ncu-rep"
+_TIME_LIMIT = 900  # it runs each kernel dozens of times
+_UNITS = {"SM": "sm__throughput", "L1": "l1tex__throughput", "L2": "lts__throughput", "memory": "dram__throughput"}
+_BUSY = {name: f"{unit}.avg.pct_of_peak_sustained_elapsed" for name, unit in _UNITS.items()}
+_DURATION, _TRAFFIC = "gpu__time_duration.sum", ("dram__bytes_read.sum", "dram__bytes_write.sum")
+
+
+class Measured(NamedTuple):
+    name: str
+    seconds: float
+    memory_bytes: float
+    busy: dict[str, float]  # each unit's share of its peak
+
+
+class Profile(display.Shown):
+    def __init__(self, title: str, report: Path, kernels: list[Measured], flops: int, modelled_bytes: int) -> None:
+        self.report, self.kernels, self.modelled_bytes = report, kernels, modelled_bytes
+        self.measured_bytes = sum(kernel.memory_bytes for kernel in kernels)
+        self._title, self._flops = title, flops
+
+    def _parts(self) -> Iterator[RenderableType]:
+        yield Text(self._title, style="bold")
+        rows = [
+            [name[:40], *map(digits, (seconds * 1e3, size / 1e6)), *(f"{share:.0%}" for share in busy.values())]
+            for name, seconds, size, busy in self.kernels
+        ]
+        yield display.table(["kernel", "ms", "MB", *(f"{unit}\nbusy" for unit in _BUSY)], rows)
+        seconds = sum(kernel.seconds for kernel in self.kernels)
+        rows = [
+            [name, *map(digits, (size / 1e6, size / seconds / 1e9, self._flops / max(size, 1)))]
+            for name, size in (("measured", self.measured_bytes), ("modelled", self.modelled_bytes))
+        ]
+        yield Text()
+        yield display.table(["memory traffic", "MB", "GB/s", "FLOPs/byte"], rows)
+        ratio = f"The traffic is {self.measured_bytes / self.modelled_bytes:.2f} times the model's"
+        yield Text(f"{ratio}, at {digits(self._flops / seconds / 1e9)} GFLOP/s. The report is {self.report}")
+
+
+def profile(contender: Contender, workload: Workload, report: Path) -> Profile:
+    if contender.stage is None or contender.device != "gpu":
+        raise ValueError(f"Nsight Compute profiles a GPU stage, which {contender.name} is not")
+    if report.suffix != ".ncu-rep":
+        raise ValueError(f"the report's name must end in .ncu-rep, got {report}")
+    files.check_writable(report)
+    ncu = cuda_runtime.find_tool("ncu", "it is NVIDIA's Nsight Compute")
+    with tempfile.TemporaryDirectory() as folder:
+        draft, metrics = Path(folder, REPORT), ",".join([_DURATION, *_TRAFFIC, *_BUSY.values()])
+        flags = ["--profile-from-start", "off", "--clock-control", "none", "--set", "full", "--metrics", metrics]
+        with Child(contender.stage, _TIME_LIMIT, [ncu, *flags, "--log-file", "{log}", "--export", str(draft)]) as child:
+            try:
+                flops, modelled_bytes = child.call(_one_call, workload)
+            except Died as error:
+                raise UnsupportedError(f"the call failed under Nsight Compute: {error}\n{child.new_log()}") from error
+            child.finish()
+            if not draft.exists():
+                raise UnsupportedError(f"Nsight Compute wrote no report:\n{child.new_log()}")
+        files.write_whole(report, draft.read_bytes())
+        command = [ncu, "--import", str(draft), "--page", "raw", "--csv", "--print-units", "base"]
+        kernels = read_table(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+    return Profile(f"{contender.name} on {workload}", report, kernels, flops, modelled_bytes)
+
+
+def read_table(text: str) -> list[Measured]:
+    def number(row: dict[str, str], metric: str) -> float:
+        value = row.get(metric, "n/a")
+        return math.nan if value == "n/a" else float(value.replace(",", ""))
+
+    return [
+        Measured(
+            row["Kernel Name"],
+            number(row, _DURATION) / 1e9,
+            sum(number(row, metric) for metric in _TRAFFIC),
+            {unit: number(row, metric) / 100 for unit, metric in _BUSY.items()},
+        )
+        for row in csv.DictReader(io.StringIO(text))
+        if row["Kernel Name"]  # the row of units has none
+    ]
+
+
+def _one_call(stage: Stage, workload: Workload) -> tuple[int, int]:
+    cuda, contender, task = cuda_runtime.cupy().cuda, contenders.from_stage(stage), workload.task()
+    call = contender.prepare(task)
+    call()  # compiles
+    cuda.Device().synchronize()
+    cuda.profiler.start()
+    call()
+    cuda.Device().synchronize()
+    cuda.profiler.stop()
+    return race.count_flops(task), roofs.modelled_bytes(contender, task, workload.least_bytes(task.problem))

@@ -1,0 +1,73 @@
+"""The keywords of the workbench's functions, turned into the benchmark's plan."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from attnkit import cuda_runtime
+from attnkit.arrays import DTYPES
+from attnkit.bench import contenders, sweep, workloads
+from attnkit.bench.extras import Extras
+from attnkit.bench.sweep import Plan, Sizes
+from attnkit.bench.workloads import Workload
+from attnkit.checks import check_flag, check_integer, check_number
+from attnkit.cpu.stages import CpuParallel
+from attnkit.errors import UnsupportedError
+from attnkit.own.declarations import dtype_names, listed
+from attnkit.problem import MAX_LENGTH
+from attnkit.verify.cases import Shape
+
+
+def plan(
+    stages: Any,
+    num_runs: int = 5,
+    time_limit: float = 60,
+    /,
+    *,
+    inputs: Any = None,
+    causal: bool = False,
+    backward: bool = False,
+    options_for: Callable[[Shape], Mapping[str, Any]] = lambda shape: {},
+    **options: Any,
+) -> Plan:
+    entrants = sweep.without_repeats(contenders.named(each, None) for each in listed("stages", stages))
+    devices = sorted({entrant.device for entrant in entrants})
+    if "gpu" in devices and (missing := cuda_runtime.what_is_missing()):
+        raise UnsupportedError(missing)
+    sizes: dict[str, Any] = {
+        name: dtype_names(value)
+        if name == "dtype"
+        else [check_integer(name, x, 1, MAX_LENGTH) for x in listed(name, value)]
+        for name in Sizes._fields
+        if (value := options.pop(name, None)) is not None
+    }
+    causal, backward = check_flag("causal", causal), check_flag("backward", backward)
+
+    def extras(shape: Shape) -> Extras:
+        return Extras(given=tuple((name, x) for name, x in {**options, **options_for(shape)}.items() if x is not None))
+
+    chosen = []
+    for device in devices:
+        if inputs is None:
+            chosen += sweep.workloads(device, sweep.defaults(device, entrants)._replace(**sizes), causal, extras)
+            continue
+        if fixed := sizes.keys() - {"dtype"}:
+            raise ValueError(f"{min(fixed)} cannot be given with inputs, which decide it")
+        if not isinstance(inputs, (tuple, list)) or len(inputs) != 3:
+            raise TypeError(f"inputs must be (q, k, v), got a {type(inputs).__name__}")
+        shape, saved = workloads.from_arrays(*inputs, **options)
+        dtypes: list[np.dtype] = [DTYPES[name] for name in sizes.get("dtype", [saved[0].dtype.name])]
+        chosen += [Workload(device, dtype, shape, causal, extras(shape), saved) for dtype in dtypes]
+    chosen = [workload._replace(backward=backward) for workload in chosen]
+    for workload in chosen:
+        workload.check()
+    rounds = check_integer("num_runs", num_runs, 1, 10**6)
+    return Plan(devices, chosen, entrants, CpuParallel().most_threads(), seconds(time_limit), rounds)
+
+
+def seconds(time_limit: Any) -> float:
+    if not 0 < (checked := check_number("time_limit", time_limit)) <= math.inf:
+        raise ValueError(f"time_limit must be above 0, got {time_limit}")
+    return checked

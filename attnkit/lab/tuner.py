@@ -1,0 +1,171 @@
+"""Try a stage's settings: refuse those that do not fit, check the rest in a child process, and time the right ones."""
+
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from attnkit import cuda_runtime, display, files, registry, tuning
+from attnkit.bench import contenders
+from attnkit.bench.contenders import Contender
+from attnkit.bench.race import race
+from attnkit.bench.sweep import Plan
+from attnkit.bench.workloads import Workload
+from attnkit.errors import CompileError, UnsupportedError
+from attnkit.own.declarations import listed
+from attnkit.problem import Problem
+from attnkit.stage_base import Stage
+from attnkit.verify import matrix, runner
+from attnkit.verify.cases import Shape
+from attnkit.verify.child import Child
+from attnkit.verify.matrix import Case
+
+_USUAL_SIZES = (8, 16, 32, 48, 64, 80, 96, 128, 192, 256, 512)
+_MOST_VALUES, _MOST_CANDIDATES = 8, 1000
+_FINALISTS = 5
+_LEAST_GAIN = 1.02  # less than this is noise
+_SHOWN_REJECTS = 8
+
+
+class _Outcome(NamedTuple):
+    title: str
+    key: tuning.Key
+    best: Stage
+    seconds: dict[Stage, float]  # of the defaults and then the finalists: the geometric mean over the lengths
+    timed: int
+    rejected: dict[Stage, str]
+
+
+class Tuning(display.Shown):
+    """`best` maps each (dtype, dim) to the settings that were saved, which are empty where the defaults won."""
+
+    def __init__(self, outcomes: list[_Outcome]) -> None:
+        self._outcomes = outcomes
+        self.best = {(each.key.dtype, each.key.dim): each.best.settings for each in outcomes}
+
+    def _parts(self) -> Iterator[RenderableType]:
+        for title, _, best, seconds, timed, rejected in self._outcomes:
+            default = next(iter(seconds))
+            rows = [
+                [_spell(x), display.digits(seconds[x] * 1e3), f"{display.digits(seconds[default] / seconds[x])}x"]
+                for x in sorted(seconds, key=seconds.__getitem__)
+            ]
+            yield Text(title, style="bold")
+            yield display.table(["settings", "ms", "speed-up"], rows)
+            for stage, reason in list(rejected.items())[:_SHOWN_REJECTS]:
+                yield Text(f"rejected {_spell(stage)}: {reason.splitlines()[0]}", style="dim")
+            verdict = f"Saved {_spell(best)} in {tuning.path()}" if best.settings else "The defaults stay"
+            yield Text(f"{timed} timed, {len(rejected)} rejected. {verdict}\n")
+
+
+def tune(
+    plan: Plan, contender: Contender, given: Mapping[str, Sequence[int]], report: Callable[[str], None] = lambda _: None
+) -> Tuning:
+    if (stage := contender.stage) is None or stage.settings:
+        raise ValueError(f"tune takes a stage with no settings of its own, got {contender.name}")
+    candidates, groups, refusals = _candidates(stage, given), dict[tuning.Key, list[Workload]](), []
+    tuning.path().parent.mkdir(parents=True, exist_ok=True)
+    files.check_writable(tuning.path())
+    for workload in plan.workloads:
+        if workload.backward or not tuning.covers(problem := workload.problem()):
+            raise ValueError("tuning is for plain or causal forward calls with more than 16 queries, not deterministic")
+        if reason := registry.refusal(stage, problem):
+            refusals.append(reason)
+        else:
+            groups.setdefault(tuning.key_for(stage, problem), []).append(workload)
+    if not groups:
+        raise UnsupportedError(f"{stage} cannot run: {refusals[0]}")
+    outcomes = []
+    for key, workloads in groups.items():
+        outcomes.append(_tune_group(stage, candidates, key, workloads, plan.rounds, report))
+        tuning.store(key, outcomes[-1].best.settings)
+        registry.reread_tuning()
+    return Tuning(outcomes)
+
+
+def _candidates(stage: Stage, given: Mapping[str, Sequence[int]]) -> list[Stage]:
+    def usual(allowed: Sequence[int]) -> Sequence[int]:
+        is_short = stage.is_own or len(allowed) <= _MOST_VALUES
+        return allowed if is_short else [size for size in _USUAL_SIZES if size in allowed][-_MOST_VALUES:]
+
+    if "threads" in given and not hasattr(stage, "program"):
+        raise ValueError("threads is the caller's to choose, and is not tuned")
+    values = {name: usual(x) for name, x in stage.allowed.items() if name != "threads" or hasattr(stage, "program")}
+    values |= {name: listed(name, each) for name, each in given.items()}
+    if not values:
+        raise ValueError(f"{stage} has no settings to tune")
+    if (count := math.prod(map(len, values.values()))) > _MOST_CANDIDATES:
+        raise ValueError(f"that makes {count} candidates, and the limit is {_MOST_CANDIDATES}")
+    return [
+        registry.stage(stage, **dict(zip(values, each, strict=True))) for each in itertools.product(*values.values())
+    ]
+
+
+def _tune_group(
+    stage: Stage,
+    candidates: list[Stage],
+    key: tuning.Key,
+    workloads: list[Workload],
+    rounds: int,
+    report: Callable[[str], None],
+) -> _Outcome:
+    report("compiling")
+    with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL
+        reasons = pool.map(_refusal, candidates, itertools.repeat(workloads[0].problem()))
+    rejected = {each: reason for each, reason in zip(candidates, reasons, strict=True) if reason}
+    with Child(stage, runner.TIME_LIMIT) as child:
+        for each in (each for each in candidates if each not in rejected):
+            report(f"checking {each}")
+            if fault := _fault(child, each, key):
+                rejected[each] = fault
+
+    def timed(entrants: list[Stage], rounds: int) -> dict[Stage, float]:
+        named = {x: contenders.from_stage(x)._replace(may_be_slow=lambda task: False) for x in entrants}
+        # A deterministic call runs the same kernel, and leaves saved tuning aside.
+        untuned = [each._replace(extras=each.extras._replace(deterministic=True)) for each in workloads]
+        races = [race(each, [*named.values()], rounds, math.inf, report, with_roofs=False) for each in untuned]
+        seconds = {}
+        for each, results in zip(named, zip(*races, strict=True), strict=True):
+            if bad := next((x.skipped or "its result is wrong" for x in results if not x.passed), None):
+                rejected[each] = bad
+            else:
+                seconds[each] = statistics.geometric_mean(result.seconds for result in results)
+        return seconds
+
+    heats = timed([each for each in candidates if each not in rejected], 1)
+    final = timed([stage, *sorted(heats, key=heats.__getitem__)[:_FINALISTS]], rounds)
+    if stage not in final:
+        raise UnsupportedError(f"{stage} cannot be tuned, since with its defaults {rejected[stage]}")
+    best = min(final, key=lambda each: final[each] / (_LEAST_GAIN if each == stage else 1))
+    lengths = " and ".join(dict.fromkeys(str(workload.shape.q_len) for workload in workloads))
+    title = f"{stage} on {key.device}: {key.dtype}, dim {key.dim}{', causal' * key.causal}, length {lengths}"
+    return _Outcome(title, key, best, final, len(heats), rejected)
+
+
+def _refusal(stage: Stage, problem: Problem) -> str | None:
+    try:
+        with cuda_runtime.using(problem.gpu_id):
+            return registry.refusal(stage, problem)
+    except CompileError as error:
+        return " ".join(str(error).splitlines()[:2])
+
+
+def _fault(child: Child, stage: Stage, key: tuning.Key) -> str | None:
+    """On lengths that end inside a tile, since those that are timed may not."""
+    for sizes in ((1, 1, 1, 17, 19), (2, 2, 1, 301, 563)):
+        case = Case(
+            matrix.fit(stage, Shape(*sizes, key.dim, key.v_dim)), key.dtype, "causal" if key.causal else "plain"
+        )
+        outcome = runner.attempt(child, case, settings=stage.settings)
+        if fault := outcome.skipped or next(iter(outcome.faults), None):
+            return fault
+    return None
+
+
+def _spell(stage: Stage) -> str:
+    return ",".join(f"{name}={value}" for name, value in stage.settings.items()) or "the defaults"

@@ -1,0 +1,80 @@
+"""A user's file as it stood at one moment, with the headers of theirs that it includes."""
+
+import functools
+import hashlib
+import os
+import re
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+from attnkit import cuda_compiler, cuda_runtime, files
+from attnkit.cuda_compiler import Program
+
+MOST_BYTES = 2**22
+
+
+class Source(NamedTuple):
+    name: str  # as errors show it
+    text: str
+    headers: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self[1:]).encode()).hexdigest()[:16]
+
+    def in_place_of(self, program: Program) -> Program:
+        texts = (*program.generated_headers, *self.headers, (self.name, self.text))
+        return program._replace(file=self.name, generated_headers=texts, options=_options())
+
+
+def read(path: Path) -> Source:
+    text = _text(path)
+    return Source(str(path), text) if path.suffix == ".py" else with_headers(str(path), text, path.parent)
+
+
+def with_headers(name: str, text: str, folder: Path) -> Source:
+    """A header in `folder` hides ours of the same name, even where it is one of ours that includes it."""
+    headers, seen, waiting = {}, set(), list(_includes(text))
+    while waiting:
+        if (header := waiting.pop()) in seen:
+            continue
+        seen.add(header)
+        if os.path.isfile(os.path.join(folder, header)):
+            headers[header] = _text(folder / header)
+        waiting += _includes(headers.get(header, cuda_compiler.package_sources().get(header, "")))
+    return Source(name, text, tuple(headers.items()))
+
+
+@functools.cache
+def module_of(source: Source) -> ModuleType:
+    module = ModuleType(f"attnkit_own_{source.digest}")
+    module.__file__, sys.modules[module.__name__] = source.name, module  # Numba's cache looks for it there
+    try:
+        exec(compile(source.text, source.name, "exec"), vars(module))
+    except Exception as error:
+        raise ValueError(f"running {source.name} raised {type(error).__name__}: {error}") from error
+    return module
+
+
+def _text(path: Path) -> str:
+    try:
+        return files.read_bounded(path, MOST_BYTES).decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} must be saved as UTF-8: {error}") from error
+
+
+@functools.lru_cache(maxsize=256)
+def _includes(text: str) -> tuple[str, ...]:
+    return tuple(re.findall(r'^[ \t]*#[ \t]*include[ \t]*"([^"\n]+)"', text, re.MULTILINE))
+
+
+@functools.cache
+def _options() -> tuple[str, ...]:
+    """Line numbers are for the sanitizer and the profiler. A header that NVRTC found by itself would go stale."""
+    cuda_runtime.nvrtc()
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc")))
+    return "-lineinfo", "--no-source-include", *(f"-I{folder}" for folder in dict.fromkeys(folders))

@@ -1,0 +1,83 @@
+"""What `lab.verify` found."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.text import Text
+
+from attnkit import display
+from attnkit.verify.cases import Shape
+from attnkit.verify.matrix import Case
+from attnkit.verify.trial import Outcome
+
+_MOST_REASONS = 4
+
+
+@dataclass(frozen=True)
+class Failure:
+    shape: Shape
+    dtype: str
+    case: str  # a row of the report's table
+    options: dict[str, object]
+    faults: tuple[str, ...]
+
+
+class Report(display.Shown):
+    """It is true if the stage took at least one case and passed all that it took."""
+
+    def __init__(self, name: str, outcomes: dict[Case, Outcome | None], failure: Failure | None) -> None:
+        self._name, self._outcomes = name, outcomes
+        self.failure = failure
+        self._counts = Counter(map(_kind, outcomes.values()))
+
+    @property
+    def passed(self) -> bool:
+        return self.failure is None and self._counts["passed"] > 0
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def assert_passed(self) -> None:
+        """For a test: raises AssertionError with the whole report."""
+        __tracebackhide__ = True
+        if not self.passed:
+            raise AssertionError(repr(self))
+
+    def _parts(self) -> Iterator[RenderableType]:
+        counts = ", ".join(f"{count} {kind}" for kind, count in sorted(self._counts.items(), key=lambda x: -x[1]))
+        verdict = "passes" if self.passed else "FAILS" if self.failure else "took NO CASE"
+        yield Text(f"{self._name} {verdict}: {counts}", style="bold green" if self.passed else "bold red")
+        cells: dict[str, dict[str, Counter[str]]] = {}
+        for case, outcome in self._outcomes.items():
+            cells.setdefault(case.row, {}).setdefault(case.dtype, Counter())[_kind(outcome)] += 1
+        dtypes = list(dict.fromkeys(case.dtype for case in self._outcomes))
+        rows: list[list[str | Text]] = [
+            [row, *(_cell(found.get(dtype, Counter())) for dtype in dtypes)]
+            for row, found in cells.items()
+            if any(each["passed"] or each["failed"] for each in found.values())
+        ]
+        if rows:
+            yield display.table(["shapes passed", *dtypes], rows)
+        reasons = Counter(outcome.skipped for outcome in self._outcomes.values() if outcome and outcome.skipped)
+        for reason, count in reasons.most_common(_MOST_REASONS):
+            yield Text(f"skipped {count}: {reason}", style="dim")
+        if failure := self.failure:
+            q, k, v = failure.shape.arrays(str(failure.options.get("layout", "bhld")))
+            plain = [f"{name}={x!r}" for name, x in failure.options.items() if isinstance(x, (int, float, str, list))]
+            yield Text(f"\nSmallest failure: {failure.case} in {failure.dtype}", style="bold")
+            yield Text(f"  {', '.join([f'q {q}, k {k}, v {v}', *plain])}")
+            for fault in failure.faults:
+                yield Padding.indent(Text(fault), 2)
+
+
+def _kind(outcome: Outcome | None) -> str:
+    return "not run" if outcome is None else "skipped" if outcome.skipped else "failed" if outcome.faults else "passed"
+
+
+def _cell(counts: Counter[str]) -> Text:
+    if counts["failed"]:
+        return Text(f"{counts['failed']} of {counts['failed'] + counts['passed']} FAIL", style="bold red")
+    return Text(str(counts["passed"] or "-"))

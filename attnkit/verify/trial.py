@@ -1,0 +1,152 @@
+"""Run one case, with guard bands round every array, and say what went wrong and where."""
+
+import math
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnkit import api, arrays, cuda_runtime, registry
+from attnkit.arguments import check_call, four_axes
+from attnkit.errors import CompileError, UnsupportedError
+from attnkit.learning import Learning
+from attnkit.own.base import Own
+from attnkit.problem import Backward
+from attnkit.stage_base import Stage
+from attnkit.verify import accuracy, gradients, locating
+from attnkit.verify.accuracy import Expected
+from attnkit.verify.matrix import Case
+
+_RUNS = 3
+_BAND_ROWS = 256  # a tile's overhang
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Outcome(NamedTuple):
+    faults: tuple[str, ...] = ()
+    skipped: str | None = None
+    is_fatal: bool = False  # the process is gone, or its GPU context may be
+    can_shrink: bool = True
+
+
+class _Guarded:
+    """An array between two bands of NaN. A stray read brings NaN in, and a stray write shows in the bands."""
+
+    def __init__(self, device: str, values: np.ndarray, has_bands: bool, around: Any = np.nan) -> None:
+        self._band = _BAND_ROWS * values.shape[-1] * has_bands
+        self._before = np.empty(values.size + 2 * self._band, values.dtype)
+        self._before[...] = around
+        self._inside(self._before)[...] = values.ravel()
+        self._whole = arrays.library(device).array(self._before)
+        self.array = self._inside(self._whole).reshape(values.shape)
+
+    @classmethod
+    def for_output(cls, device: str, shape: tuple[int, ...], dtype: np.dtype, has_bands: bool) -> "_Guarded":
+        """Every bit is set, which is a NaN that no arithmetic makes."""
+        blank = np.full(math.prod(shape) * dtype.itemsize, 255, np.uint8).view(dtype)
+        return cls(device, blank.reshape(shape), has_bands, blank[:1])
+
+    def _inside(self, whole: Any) -> Any:
+        return whole[self._band : whole.size - self._band]
+
+    def read(self) -> tuple[np.ndarray, np.ndarray, str]:
+        """Its values, which of them have changed, and in words any change outside it."""
+        now = arrays.to_numpy(self._whole)
+        changed = _bits(now) != _bits(self._before)
+        before, after = changed[: self._band].sum(), changed[changed.size - self._band :].sum()
+        sides = [f"{count} elements {side}" for count, side in ((before, "before it"), (after, "after it")) if count]
+        return *(self._inside(x).reshape(self.array.shape) for x in (now, changed)), " and ".join(sides)  # type: ignore[return-value]
+
+
+def attempt(stage: Stage, case: Case, sanitized: bool, settings: dict[str, int]) -> Outcome:
+    try:
+        if sanitized and stage.device == "gpu":
+            cuda_runtime.cupy().cuda.set_allocator(None)  # a pool, like a band, would hide a stray access from it
+        return Outcome(tuple(_faults(registry.stage(stage, **settings), case, not sanitized)))
+    except UnsupportedError as error:
+        return Outcome(skipped=str(error).partition(". Stages that can")[0].removeprefix(f"{stage} cannot run: "))
+    except CompileError as error:
+        return Outcome((str(error),), is_fatal=True, can_shrink=False)
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [frame for frame in frames if frame.line and not Path(frame.filename).is_relative_to(_PACKAGE)]
+        lines = [f"it raised {type(error).__name__}: {error}\n", *traceback.format_list(theirs[:3])]
+        return Outcome(("".join(lines).rstrip(),), is_fatal=True)
+
+
+def _faults(stage: Stage, case: Case, has_bands: bool) -> Iterator[str]:
+    options, dtype, device = case.options(), arrays.DTYPES[case.dtype], stage.device
+    layout, without = options.get("layout", "bhld"), stage.declared.without if isinstance(stage, Own) else ()
+    must_repeat = not (case.backward and "deterministic" in without)
+    inputs = case.shape.random_inputs(dtype, layout)
+    guarded = {name: _Guarded(device, values, has_bands) for name, values in zip("qkv", inputs, strict=True)}
+    call = check_call(*(x.array for x in guarded.values()), deterministic=case.backward and must_repeat, **options)
+    problem, operands = api.traced(call)
+    chosen = registry.choose(stage, problem, case.backward)
+    outputs = {"out": (call.out_shape, dtype)}
+    if case.backward or not isinstance(stage, Own) or stage.gives_lse():
+        outputs["lse"] = call.rows_shape, problem.sum_dtype
+
+    def blank() -> dict[str, _Guarded]:
+        return {name: _Guarded.for_output(device, *kind, has_bands) for name, kind in outputs.items()}
+
+    def forward() -> dict[str, _Guarded]:
+        made = blank()
+        lse = made["lse"].array if "lse" in made else None
+        chosen.forward(problem, operands._replace(out=four_axes(made["out"].array, layout), lse=lse))
+        return made
+
+    def backward() -> dict[str, _Guarded]:
+        made, learning = blank(), Learning([], problem, operands, call.options, problem.deterministic)
+        d_out, *targets = (four_axes(x.array, layout) for x in (guarded["d_out"], *made.values()))
+        chosen.backward(learning.problem, operands, Backward(d_out, None, *targets))
+        return made
+
+    if case.backward:
+        d_out = np.random.default_rng(7).standard_normal(call.out_shape).astype(dtype)
+        guarded["d_out"], (out, lse) = _Guarded(device, d_out, has_bands), forward().values()
+        operands = operands._replace(out=four_axes(out.array, layout), lse=lse.array)
+        outputs = {f"d_{name}": (x.shape, dtype) for name, x in zip("qkv", inputs, strict=True)}
+    run = backward if case.backward else forward
+    runs = [{name: made.read() for name, made in run().items()} for _ in range(_RUNS if must_repeat else 1)]
+
+    for name, each in guarded.items():
+        _, changed, outside = each.read()
+        if outside or changed.any():
+            yield f"it writes to its input {name}" + f", {outside}" * bool(outside)
+    tiles = {} if case.backward else chosen.configuration(problem, operands)  # a backward pass has tiles of its own
+    expected = (
+        gradients.expect(d_out, *inputs, **options).values() if case.backward else accuracy.expect(*inputs, **options)
+    )
+    faults = [
+        fault
+        for name, wanted in zip(outputs, expected, strict=False)
+        for fault in _judge(name, [each[name] for each in runs], wanted, layout, tiles)
+    ]
+    yield from faults
+    if faults:
+        yield from locating.key_edge(problem.kv_len, tiles)
+
+
+def _judge(name: str, runs: list[Any], expected: Expected, layout: str, tiles: Mapping[str, Any]) -> Iterator[str]:
+    def where(bad: np.ndarray) -> str:
+        return locating.describe(bad if name == "lse" else four_axes(bad, layout), tiles)
+
+    values, written, _ = runs[0]
+    if outside := next(filter(None, (outside for _, _, outside in runs)), None):
+        yield f"it writes outside {name}: {outside}"
+    if not written.all():
+        yield f"it leaves {name} unwritten {where(~written)}"
+    if (differs := np.any([_bits(other) != _bits(values) for other, _, _ in runs], axis=0)).any():
+        yield f"{name} changes from run to run {where(differs)}"
+    errors = np.where(written, accuracy.errors(values, expected.values), 0)
+    if (wrong := ~(errors <= expected.allowed)).any():
+        worst = np.unravel_index(errors.argmax(), errors.shape)  # the first NaN, if there is one
+        found = f"{float(values[worst]):.6g} for {expected.values[worst]:.6g}"
+        yield f"{name} is wrong {where(wrong)}. The worst is {found}, and the rule allows {expected.allowed:.1e}"
+
+
+def _bits(values: np.ndarray) -> np.ndarray:
+    return values.view(f"u{values.itemsize}")
