@@ -58,7 +58,8 @@ def build(program: Program) -> Binary:
     """The program's binary, from the disk cache if no source, header or compiler has changed since."""
     sources = package_sources()
     identity = repr((program, _OPTIONS, cuda_runtime.nvrtc().nvrtcVersion()[1:], sources))
-    path = cache_folder() / f"{Path(program.file).stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.zip"
+    stem = re.sub(r"\W", "_", Path(program.file).stem)[:64]
+    path = cache_folder() / f"{stem}-{hashlib.sha256(identity.encode()).hexdigest()[:32]}.zip"
     with contextlib.suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(path) as entry:
         return Binary(entry.read("cubin"), entry.read("ptx").decode(), entry.read("log").decode())
     binary = _compile(program, sources)
@@ -114,7 +115,9 @@ def _compile(program: Program, sources: Mapping[str, str]) -> Binary:
         (status,) = nvrtc.nvrtcCompileProgram(handle, len(options), [option.encode() for option in options])
         log = fetch("ProgramLog").decode(errors="replace").rstrip("\0")
         if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
-            raise CompileError(f"{program.file} does not compile:\n{log}\nThe options were {' '.join(options)}")
+            raise CompileError(
+                f"{Path(program.file).name} does not compile:\n{log}\nThe options were {' '.join(options)}"
+            )
         return Binary(fetch("CUBIN"), fetch("PTX").decode().rstrip("\0"), log)
     finally:
         nvrtc.nvrtcDestroyProgram(handle)

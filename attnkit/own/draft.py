@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from attnkit import cuda_compiler, cuda_runtime, launch
@@ -66,5 +67,5 @@ def threads_of(kernel: launch.Kernel) -> int:
     if not (entry and bounds) or [each[each.find("[") :].strip() for each in entry[1].split(",")] != sizes:
         parameters = ", ".join(["const Params p", "const Backward g"][: len(sizes)])
         wanted = f'extern "C" __global__ __launch_bounds__(THREADS) void {kernel.name}({parameters})'
-        raise CompileError(f"{kernel.program.file} must define {wanted}")
+        raise CompileError(f"{Path(kernel.program.file).name} must define {wanted}")
     return math.prod(map(int, bounds[1].split(",")))

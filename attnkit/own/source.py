@@ -25,8 +25,11 @@ class Source(NamedTuple):
         return hashlib.sha256(repr(self[1:]).encode()).hexdigest()[:16]
 
     def in_place_of(self, program: Program) -> Program:
-        texts = (*program.generated_headers, *self.headers, (self.name, self.text))
-        return program._replace(file=self.name, generated_headers=texts, options=_options())
+        shown = Path(self.name).as_posix().replace('"', "'")  # the assembler cannot read an escaped quote
+        # In a folder that does not exist, since a header that NVRTC found there by itself would go stale.
+        file = f"yours/{Path(shown).name}"
+        texts = (*program.generated_headers, *self.headers, (file, f'#line 1 "{shown}"\n{self.text}'))
+        return program._replace(file=file, generated_headers=texts, options=_options())
 
 
 def read(path: Path) -> Source:
@@ -72,9 +75,9 @@ def _includes(text: str) -> tuple[str, ...]:
 
 @functools.cache
 def _options() -> tuple[str, ...]:
-    """Line numbers are for the sanitizer and the profiler. A header that NVRTC found by itself would go stale."""
+    """Line numbers are for the sanitizer and the profiler. The folders are the toolkit's."""
     cuda_runtime.nvrtc()
     from cuda.pathfinder import find_nvidia_header_directory
 
     folders = filter(None, map(find_nvidia_header_directory, ("cudart", "cccl", "nvcc")))
-    return "-lineinfo", "--no-source-include", *(f"-I{folder}" for folder in dict.fromkeys(folders))
+    return "-lineinfo", *(f"-I{folder}" for folder in dict.fromkeys(folders))
