@@ -57,7 +57,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void peak_wgmma(float* sink) {
   __syncthreads();
   const ptx::Descriptor start(tile, sizeof(tile));
   float sums[128] = {};
-  for (int step = 0; step < STEPS; step += 16) {
+  NO_UNROLL for (int step = 0; step < STEPS; step += 16) {
     ptx::pin(sums);
     ptx::wgmma_begin();
     UNROLL for (int i = 0; i < 16; ++i) ptx::Wgmma<256>::times_transposed(sums, start, start + i % 4 * 32, true);
