@@ -97,6 +97,8 @@ def _compile(program: Program, sources: Mapping[str, str]) -> Binary:
     headers.update(program.generated_headers)
     main = headers.pop(program.file)
     options = [*_OPTIONS, *program.options, f"-arch={program.architecture}"]
+    if nvrtc.nvrtcVersion()[1:] >= (12, 9):  # what comes from NVRTC's own cache has no report from the assembler
+        options.append("--no-cache")
     options += [f"-D{name}={int(value) if isinstance(value, bool) else value}" for name, value in program.macros]
     _, handle = nvrtc.nvrtcCreateProgram(
         main.encode(),

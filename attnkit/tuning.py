@@ -1,5 +1,6 @@
 """The file of tile sizes that `lab.tune` found best, and their use in later calls."""
 
+import contextlib
 import dataclasses
 import functools
 import json
@@ -66,6 +67,12 @@ def saved() -> dict[Key, dict[str, int]]:
         return {}
 
 
+def check_writable() -> None:
+    with contextlib.suppress(OSError):  # the next line says so more clearly
+        path().parent.mkdir(parents=True, exist_ok=True)
+    files.check_writable(path())
+
+
 def store(key: Key, settings: dict[str, int]) -> None:
     """No settings remove the entry. A damaged file is first copied aside, and a later release's is left alone."""
     try:
@@ -79,7 +86,6 @@ def store(key: Key, settings: dict[str, int]) -> None:
         entries = {}
     entries = {old: value for old, value in entries.items() if old._replace(digest=key.digest) != key} | {key: settings}
     listed = [{**each._asdict(), "settings": value} for each, value in entries.items() if value]
-    path().parent.mkdir(parents=True, exist_ok=True)
     files.write_whole(path(), json.dumps({"format_version": FORMAT_VERSION, "entries": listed}, indent=1).encode())
 
 

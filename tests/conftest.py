@@ -3,7 +3,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from attnkit import cuda_runtime
+from attnkit import cuda_runtime, registry
 from attnkit.bench import meters
 
 os.environ["ATTNKIT_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the tests are for the default tiles
@@ -23,6 +23,15 @@ def in_empty_folder(tmp_path, monkeypatch):
     (folder := tmp_path / "my kernels").mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def tuning_file(in_empty_folder, monkeypatch):
+    monkeypatch.setenv("ATTNKIT_TUNING_FILE", str(path := in_empty_folder / "new" / "tuning.json"))
+    registry.reread_tuning()
+    yield path
+    monkeypatch.undo()
+    registry.reread_tuning()
 
 
 def pytest_runtest_setup(item):

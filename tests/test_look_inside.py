@@ -1,5 +1,6 @@
 """`lab.inspect`, `lab.profile`, `lab.weights` and `lab.mask`."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def test_the_profilers_table():
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not shutil.which("ncu"), reason="Nsight Compute is not on the PATH")
+@pytest.mark.skipif("PYTEST_XDIST_WORKER" in os.environ, reason="the profiler needs the card to itself: use -n 0")
 def test_nsight_compute_sees_one_call():
     found = lab.profile("gpu.tiled", "mine.ncu-rep", seq_len=256, batch_size=1, num_heads=4, head_dim=64, dtype=F16)
     assert [kernel.name for kernel in found.kernels] == ["tiled_scores", "tiled_softmax", "tiled_output"]

@@ -163,6 +163,7 @@ def test_a_function_in_a_file_follows_edits_and_keeps_its_settings(encode):
         ("a.cu", "caf\udce9", "must be saved as UTF-8"),
         ("a.py", "def f(q, k, v): ...", "name its function"),
         ("a.py:g", "def f(q, k, v): ...", "no Python function 'g'"),
+        ("a.py:f", "\n\n1 / 0", r"ZeroDivisionError.*\n  at .*a\.py, line 3"),
         ("a.py:f", "\ndef f(", r"SyntaxError.*a\.py, line 2"),
     ],
 )
@@ -219,6 +220,13 @@ def test_the_draft_brings_a_backward(closure):
 @pytest.mark.parametrize("capability", SHARED_KB)
 def test_the_draft_compiles(capability):
     assert "): warning" not in binary_of(lab.copy("draft", "mine.cu"), capability).log
+
+
+@needs_nvrtc
+@pytest.mark.parametrize("name", ["draft", "gpu.flash", "gpu.mma", "gpu.hopper"])
+def test_warps_are_held_back_only_for_verifying(name):
+    stage = lab.copy(name, 'é "x".cu').pinned()
+    assert ["%clock" in binary_of(each, 90).ptx for each in (stage, stage.with_uneven_warps())] == [False, True]
 
 
 @needs_nvrtc

@@ -27,12 +27,8 @@ def attend(q, k, v, tile):
 
 
 @pytest.fixture(autouse=True)
-def file(in_empty_folder, short_rounds, monkeypatch):
-    monkeypatch.setenv("ATTNKIT_TUNING_FILE", str(path := in_empty_folder / "new" / "tuning.json"))
-    registry.reread_tuning()
-    yield path
-    monkeypatch.undo()
-    registry.reread_tuning()
+def file(tuning_file, short_rounds):
+    return tuning_file
 
 
 def write(file, settings, **changes):
@@ -134,6 +130,12 @@ def test_tuning_loses_no_file(file, mine):
 def test_what_cannot_be_tuned(stage, candidates, options, message):
     with pytest.raises(ValueError, match=message):
         lab.tune(stage, candidates, **SMALL, **options)
+
+
+def test_nowhere_to_save_is_found_before_the_sweep(file):
+    file.parent.write_text("a file, where the folder should be")
+    with pytest.raises(ValueError, match="cannot write"):
+        lab.tune("cpu.simd", **SMALL)
 
 
 @pytest.mark.gpu

@@ -192,13 +192,25 @@ def test_built_in_stages_pass(name):
         ("j <= query + mine.diagonal", "j < query + mine.diagonal", "out is wrong in 64 of 64 elements"),
         ("first < kv_end;", "first + BLOCK_KV <= max(kv_end, BLOCK_KV);", "1 whole and a last one of 1"),
         (FIRST_BARRIER, "", "out (changes from run to run|is wrong)"),
+        ("__syncthreads();  // the tiles may be overwritten", "", "out (changes from run to run|is wrong)"),
         ("if (query >= p.q_len) return;", "", "it writes outside out: 4032 elements after it"),
         ("d < V_DIM; ++d) result", "d < V_DIM - 1; ++d) result", "leaves out unwritten in 1 of 64.*column 63"),
         ("result(query, d) =", "(result.data + (1ll << 40))[d] =", "ILLEGAL_ADDRESS|IllegalAddress"),
         (FIRST_BARRIER, "while (*(volatile const Element*)q.data != 12345) {}", "may be deadlocked"),
         ("Sum dot = 0;", "Sum dot = oops;", r"mine\.cu\(\d+\): error"),
     ],
-    ids=["no maximum", "mask", "last tile", "barrier", "overhang", "unwritten", "address", "deadlock", "compile"],
+    ids=[
+        "no maximum",
+        "mask",
+        "last tile",
+        "barrier",
+        "other barrier",
+        "overhang",
+        "unwritten",
+        "address",
+        "deadlock",
+        "compile",
+    ],
 )
 def test_planted_faults_in_cuda(draft, old, new, text):
     edit(Path("mine.cu"), old, new)

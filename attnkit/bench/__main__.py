@@ -16,7 +16,7 @@ from attnkit.bench.run import Run
 from attnkit.errors import CompileError, UnsupportedError
 from attnkit.files import write_whole
 from attnkit.lab import inspection, nsight, tuner
-from attnkit.own import loading
+from attnkit.own import loading, source
 from attnkit.verify import runner
 
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return _JOBS[flags.check(given)](given, console)
     except (ValueError, TypeError, UnsupportedError, CompileError) as error:
-        parser.exit(2, f"{parser.prog}: error: {error}\n")
+        parser.exit(2, f"{parser.prog}: error: {error}{source.whereabouts(error)}\n")
 
 
 def _time(given: argparse.Namespace, console: Console) -> int:

@@ -22,7 +22,9 @@ from attnkit.stage_base import Stage
 from attnkit.verify.child import Child, Died
 
 REPORT = "attnkit.ncu-rep"
-_TIME_LIMIT = 900  # it runs each kernel dozens of times
+_TIME_LIMIT = 900  # it runs each kernel many times
+_SECTIONS = ["SpeedOfLight", "LaunchStats", "Occupancy", "SchedulerStats", "WarpStateStats"]
+_SECTIONS += ["ComputeWorkloadAnalysis", "MemoryWorkloadAnalysis"]
 _UNITS = {"SM": "sm__throughput", "L1": "l1tex__throughput", "L2": "lts__throughput", "memory": "dram__throughput"}
 _BUSY = {name: f"{unit}.avg.pct_of_peak_sustained_elapsed" for name, unit in _UNITS.items()}
 _DURATION, _TRAFFIC = "gpu__time_duration.sum", ("dram__bytes_read.sum", "dram__bytes_write.sum")
@@ -68,7 +70,8 @@ def profile(contender: Contender, workload: Workload, report: Path) -> Profile:
     ncu = cuda_runtime.find_tool("ncu", "it is NVIDIA's Nsight Compute")
     with tempfile.TemporaryDirectory() as folder:
         draft, metrics = Path(folder, REPORT), ",".join([_DURATION, *_TRAFFIC, *_BUSY.values()])
-        flags = ["--profile-from-start", "off", "--clock-control", "none", "--set", "full", "--metrics", metrics]
+        flags = ["--profile-from-start", "off", "--clock-control", "none", "--metrics", metrics]
+        flags += [f"--section={section}" for section in _SECTIONS]
         with Child(contender.stage, _TIME_LIMIT, [ncu, *flags, "--log-file", "{log}", "--export", str(draft)]) as child:
             try:
                 flops, modelled_bytes = child.call(_one_call, workload)

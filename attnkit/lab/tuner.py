@@ -10,7 +10,7 @@ from typing import NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnkit import cuda_runtime, display, files, registry, tuning
+from attnkit import cuda_runtime, display, registry, tuning
 from attnkit.bench import contenders
 from attnkit.bench.contenders import Contender
 from attnkit.bench.race import race
@@ -69,8 +69,7 @@ def tune(
     if (stage := contender.stage) is None or stage.settings:
         raise ValueError(f"tune takes a stage with no settings of its own, got {contender.name}")
     candidates, groups, refusals = _candidates(stage, given), dict[tuning.Key, list[Workload]](), []
-    tuning.path().parent.mkdir(parents=True, exist_ok=True)
-    files.check_writable(tuning.path())
+    tuning.check_writable()
     for workload in plan.workloads:
         if workload.backward or not tuning.covers(problem := workload.problem()):
             raise ValueError("tuning is for plain or causal forward calls with more than 16 queries, not deterministic")

@@ -45,6 +45,16 @@ class Own(Stage):
 
         return loading.make(loading.reread(self.origin)._replace(path=None), self.settings)
 
+    def with_uneven_warps(self) -> "Own":
+        """Of a pinned stage in CUDA."""
+        from attnkit.own import loading
+
+        prelude = '#include "common/uneven_warps.cuh"'
+        forward, backward = (
+            x and x._replace(prelude=prelude) for x in (self.origin.source, self.origin.backward_source)
+        )
+        return loading.make(self.origin._replace(source=forward, backward_source=backward), self.settings)
+
     def __reduce__(self) -> tuple[Any, ...]:
         from attnkit.own import loading
 

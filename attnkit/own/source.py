@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import sys
+import traceback
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -13,22 +14,24 @@ from attnkit import cuda_compiler, cuda_runtime, files
 from attnkit.cuda_compiler import Program
 
 MOST_BYTES = 2**22
+_MODULE_PREFIX = "attnkit_own_"
 
 
 class Source(NamedTuple):
     name: str  # as errors show it
     text: str
     headers: tuple[tuple[str, str], ...] = ()
+    prelude: str = ""  # compiled before it
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self[1:]).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((self.text, self.headers)).encode()).hexdigest()[:16]
 
     def in_place_of(self, program: Program) -> Program:
         shown = Path(self.name).as_posix().replace('"', "'")  # the assembler cannot read an escaped quote
         # In a folder that does not exist, since a header that NVRTC found there by itself would go stale.
         file = f"yours/{Path(shown).name}"
-        texts = (*program.generated_headers, *self.headers, (file, f'#line 1 "{shown}"\n{self.text}'))
+        texts = (*program.generated_headers, *self.headers, (file, f'{self.prelude}\n#line 1 "{shown}"\n{self.text}'))
         return program._replace(file=file, generated_headers=texts, options=_options())
 
 
@@ -52,13 +55,20 @@ def with_headers(name: str, text: str, folder: Path) -> Source:
 
 @functools.cache
 def module_of(source: Source) -> ModuleType:
-    module = ModuleType(f"attnkit_own_{source.digest}")
+    module = ModuleType(_MODULE_PREFIX + source.digest)
     module.__file__, sys.modules[module.__name__] = source.name, module  # Numba's cache looks for it there
     try:
         exec(compile(source.text, source.name, "exec"), vars(module))
     except Exception as error:
-        raise ValueError(f"running {source.name} raised {type(error).__name__}: {error}") from error
+        raise ValueError(f"running {source.name} raised {type(error).__name__}: {error}{whereabouts(error)}") from error
     return module
+
+
+def whereabouts(error: Exception) -> str:
+    """The lines of users' files that it passed through, to follow its message."""
+    frames = traceback.walk_tb(error.__traceback__)
+    theirs = [(frame, line) for frame, line in frames if frame.f_globals.get("__name__", "").startswith(_MODULE_PREFIX)]
+    return "".join(f"\n  at {frame.f_code.co_filename}, line {line}" for frame, line in theirs)
 
 
 def _text(path: Path) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from attnkit.gpu.base import GpuStage
 from attnkit.own.base import Own
 from attnkit.sizes import round_up
 from attnkit.stage_base import Stage
@@ -11,8 +12,9 @@ from attnkit.verify.cases import SHAPES, VARIANTS, Shape
 
 _PLAIN = cases.OPTIONS | {"huge-scores": lambda shape: {"scale": 100.0}}  # past the range of exp, even in float64
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
-_OF_GRADIENTS = ("plain", "causal-per-sequence", "huge-scores")
-_VARIANT_SHAPE = Shape(2, 4, 2, 193, 257, 64, 64)
+UNEVEN_WARPS = "uneven-warps"  # see cuda_src/common/uneven_warps.cuh
+_OF_GRADIENTS = ("plain", "causal-per-sequence", "huge-scores", "everything", UNEVEN_WARPS)
+_ONE_SHAPE = Shape(2, 4, 2, 193, 257, 64, 64)
 
 
 class Case(NamedTuple):
@@ -22,7 +24,7 @@ class Case(NamedTuple):
     backward: bool = False
 
     def options(self) -> dict[str, Any]:
-        return (_PLAIN | VARIANTS)[self.option](self.shape)
+        return {} if self.option == UNEVEN_WARPS else (_PLAIN | VARIANTS)[self.option](self.shape)
 
     @property
     def row(self) -> str:
@@ -39,11 +41,13 @@ def for_stage(stage: Stage, dtypes: Sequence[str] | None, variants: bool, backwa
     dtypes = dtypes or [dtype for dtype in _DTYPES if dtype in declared]
     shapes = list(dict.fromkeys(fit(stage, shape) for shape in SHAPES))
     found = [Case(shape, dtype, option) for option in _PLAIN for dtype in dtypes for shape in shapes]
-    if variants and stage.takes_variants:  # each is a kernel to compile, so in one dtype and at one dim
-        dtype = "float16" if stage.device == "gpu" and "float16" in dtypes else dtypes[0]
-        found += [Case(fit(stage, _VARIANT_SHAPE), dtype, option) for option in VARIANTS]
+    # Each of these is a kernel to compile, so they run in one dtype and on one shape.
+    rare = [*VARIANTS] * (variants and stage.takes_variants)
+    rare += [UNEVEN_WARPS] * (stage.is_own and isinstance(stage, GpuStage))
+    dtype = "float16" if stage.device == "gpu" and "float16" in dtypes else dtypes[0]
+    found += [Case(fit(stage, _ONE_SHAPE), dtype, option) for option in rare]
     if backward:
-        found += [case._replace(backward=True) for case in found if case.option in (*_OF_GRADIENTS, "everything")]
+        found += [case._replace(backward=True) for case in found if case.option in _OF_GRADIENTS]
     return found
 
 

@@ -17,7 +17,7 @@ from attnkit.problem import Backward
 from attnkit.stage_base import Stage
 from attnkit.verify import accuracy, gradients, locating
 from attnkit.verify.accuracy import Expected
-from attnkit.verify.matrix import Case
+from attnkit.verify.matrix import UNEVEN_WARPS, Case
 
 _RUNS = 3
 _BAND_ROWS = 256  # a tile's overhang
@@ -64,6 +64,8 @@ def attempt(stage: Stage, case: Case, sanitized: bool, settings: dict[str, int])
     try:
         if sanitized and stage.device == "gpu":
             cuda_runtime.cupy().cuda.set_allocator(None)  # a pool, like a band, would hide a stray access from it
+        if case.option == UNEVEN_WARPS and isinstance(stage, Own):
+            stage = stage.with_uneven_warps()
         return Outcome(tuple(_faults(registry.stage(stage, **settings), case, not sanitized)))
     except UnsupportedError as error:
         return Outcome(skipped=str(error).partition(". Stages that can")[0].removeprefix(f"{stage} cannot run: "))
