@@ -151,6 +151,7 @@ def test_a_file_of_version_1(encoding):
         (VERSION_1[:300], "does not hold attnkit's results"),
         ("[]", "does not hold"),
         (VERSION_1.replace("0.004, 0.002, 0.003", ""), "no usable"),
+        (VERSION_1.replace("0.004", "NaN"), "no usable"),
         (VERSION_1.replace(": 1,", ": 2,", 1), "format version 2"),
     ],
 )

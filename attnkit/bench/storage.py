@@ -68,7 +68,7 @@ def _result(entry: dict[str, Any]) -> Result:
         kernels=[typed(KernelTime, kernel) for kernel in entry.get("kernels", ())],
         roof=typed(Roof, entry["roof"]) if entry.get("roof") else None,
     )
-    divisors = [result.seconds, result.least_bytes, *(result.roof[1:4] if result.roof else ())]
+    divisors = [result.seconds, *result.round_seconds, result.least_bytes, *(result.roof[1:4] if result.roof else ())]
     if result.device not in ("cpu", "gpu") or not (result.skipped or all(0 < x < math.inf for x in divisors)):
         raise ValueError(f"the entry for {result.name} has no usable device, time or size")
     return result

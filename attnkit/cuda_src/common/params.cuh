@@ -1,4 +1,5 @@
 // The argument of every attention kernel. gpu/params.py holds the host's copy.
+// Users' kernels get it too, so the fields that docs/own-kernels.md lists keep their names and meaning.
 // Macros: ELEMENT, the dtype of q, k and v; OUTPUT, that of the result; BIAS, that of any bias; WORDS;
 // PAGED, true if k and v lie in pages; STORED, their type there, which is ELEMENT or int8.
 #pragma once
