@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import F32, SHARED_KB, both_devices, compilable, require
+from helpers import BF16, F32, SHARED_KB, both_devices, card, compilable, require
 
 import attnkit
-from attnkit import cuda_compiler, gallery, lab, registry
-from attnkit.bench import gpu_ceilings
+from attnkit import cuda_compiler, cuda_runtime, gallery, lab, registry
+from attnkit.bench import contenders, gpu_ceilings, traffic, workloads
 from attnkit.bench.__main__ import main
 from attnkit.bench.results import Result, Roof
 from attnkit.bench.run import Run
@@ -115,6 +115,23 @@ def test_the_traffic_model_counts_scores_that_outgrow_the_cache():
     sizes = {"num_heads": 1, "head_dim": 1, "seq_len": [64, 2100], "num_runs": 1}
     found = [x.roof.modelled_bytes - x.least_bytes for x in lab.compare(["numpy", "cpu.simd"], **sizes).results]
     assert found == [0, 0, 8 * 4 * 2100**2, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "megabytes"),
+    [
+        ("gpu.naive", Shape(1, 16, 16, 2048, 2048, 128, 128), 1605),
+        ("gpu.tiled", Shape(1, 16, 16, 2048, 2048, 128, 128), 1574),
+        ("gpu.hopper", Shape(4, 16, 16, 2048, 2048, 128, 128), 127),
+        ("gpu.hopper", Shape(1, 1, 1, 131072, 131072, 128, 128), 604),
+    ],
+)
+def test_the_traffic_model_is_near_what_nsight_compute_counted_on_an_h100(name, shape, megabytes, monkeypatch):
+    monkeypatch.setattr(cuda_runtime, "current_gpu", lambda: card(90)._replace(l2_bytes=50 * 2**20))
+    task = workloads.task([np.broadcast_to(np.zeros((), BF16), each) for each in shape.arrays()])
+    task = task._replace(problem=task.problem.but(gpu_id=0))
+    extra = traffic.beyond_least(contenders.from_stage(registry.stage(name)), task, 128, 132)
+    assert (task.problem.least_bytes() + extra) / 1e6 == pytest.approx(megabytes, rel=0.07)
 
 
 def test_sizes_that_follow_the_swept_one_share_a_plot():

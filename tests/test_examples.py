@@ -2,10 +2,13 @@
 
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 from helpers import both_devices, run_python
+
+from attnkit import lab
 
 ROOT = Path(__file__).parents[1]
 
@@ -38,6 +41,21 @@ def test_the_example_learns_to_copy(device):
     assert losses[0] > 2
     assert losses[-1] < 0.05
     assert printed.endswith("3 places back")
+
+
+def test_the_readmes_table_is_that_of_the_saved_results():
+    table = runpy.run_path(str(ROOT / "scripts" / "readme.py"))["table"](lab.load(ROOT / "docs" / "ladder.json"))
+    assert table in (ROOT / "README.md").read_text("utf-8")
+
+
+@pytest.mark.usefixtures("tuning_file", "short_rounds")
+def test_the_workbench_examples():
+    pages = [(ROOT / "docs" / name).read_text("utf-8") for name in ("own-kernels.md", "workbench.md")]
+    blocks = [block for page in pages for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL)]
+    exec("\n".join(block for block in blocks if "# On a GPU" not in block), names := {})
+    assert names["report"].failure.case == "huge-scores"
+    assert [result.passed for result in names["run"].results] == [True] * 9
+    assert names["found"].array.shape == (2, 100, 4096)
 
 
 def test_the_decoding_example(capsys):

@@ -101,6 +101,8 @@ def _label(axes: "Axes", along: str, ticks: dict[Any, str], label: str, heights:
         display.plain_log_ticks(axes.yaxis)
     if along != "dtype":
         axes.set_xscale("log", base=2)
+    else:
+        axes.set_xlim(-0.5, len(ticks) - 0.5)
     axes.set_xticks([], minor=True)
     axes.set_xticks(list(ticks), list(ticks.values()))
     axes.set(xlabel=along, ylabel=display.literal(label))

@@ -9,6 +9,7 @@ from attnkit.problem import Problem
 from attnkit.sizes import ceil_div
 
 _CPU_CACHE_BYTES = 2**24  # taken as the share of the last level that a call can count on
+_RESIDENT_THREADS, _WARP = 2048, 32  # gpu.naive gives a row a thread, and gpu.tiled a warp
 
 
 def beyond_least(contender: Contender, task: Task, block_q: int | None, workers: int) -> int:
@@ -22,10 +23,10 @@ def beyond_least(contender: Contender, task: Task, block_q: int | None, workers:
         return 4 * scores * (head_scores > cache)
     if contender.kind == "baseline":  # a pass to read or write for each of six steps, and two more to mask
         return (8 + 2 * problem.causal) * scores * (scores > cache)
-    if isinstance(stage, GpuNaive):  # a thread per row: the rows in flight outgrow the cache between its three loops
-        return 6 * scores * (scores > cache)
-    if isinstance(stage, GpuTiled):
-        return 4 * scores * (scores > cache)
+    if isinstance(stage, (GpuNaive, GpuTiled)):  # likewise, but the softmax's three loops may each miss the cache
+        rows_in_flight = workers * _RESIDENT_THREADS // (1 if isinstance(stage, GpuNaive) else _WARP)
+        misses = rows_in_flight * problem.kv_len * problem.sum_dtype.itemsize > cache
+        return (6 if misses else 4) * scores * (scores > cache)
     if task.d_out is not None:  # the second pass reads q, k, v and d_out again
         return problem.least_bytes() * (problem.device == "gpu" and stage is not None)
     return _rereading(problem, block_q, workers, cache) if block_q else 0
