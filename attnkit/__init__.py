@@ -24,6 +24,7 @@ __all__ = [
     "lab",
     "merge",
     "merge_vjp",
+    "nn",
     "reference",
     "stage",
     "stages",
@@ -32,6 +33,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "lab":  # on first use, so that a program that only attends does not import it
-        return importlib.import_module("attnkit.lab")
+    if name in ("lab", "nn"):  # on first use, so that a program that only attends does not import them
+        return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

@@ -104,13 +104,11 @@ def plain_console(**options: Any) -> Console:
     return Console(markup=False, highlight=False, emoji=False, **options)
 
 
-def table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]]) -> Table:
-    """The first column names each row."""
-    first, *others = map(Text, headings)
+def table(headings: Iterable[str], rows: Iterable[Iterable[str | Text]], wrapping: int = 0) -> Table:
+    """The first column names each row. Only the column `wrapping` gives way on a narrow screen."""
     made = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True, padding=(0, 0, 0, 1))
-    made.add_column(first, overflow="fold")
-    for heading in others:
-        made.add_column(heading, justify="right", no_wrap=True)
+    for i, heading in enumerate(headings):
+        made.add_column(Text(heading), justify="right" if i else "left", overflow="fold", no_wrap=i != wrapping)
     for row in rows:
         made.add_row(*(Text(cell) if isinstance(cell, str) else cell for cell in row))
     return made

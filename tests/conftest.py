@@ -4,7 +4,9 @@ import pytest
 from hypothesis import settings
 
 from attnkit import cuda_runtime, registry
-from attnkit.bench import meters
+from attnkit.bench import meters, model
+from attnkit.nn import Config
+from attnkit.nn.gpt2 import fetch
 
 os.environ["ATTNKIT_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the tests are for the default tiles
 pytest.register_assert_rewrite("helpers")
@@ -32,6 +34,24 @@ def tuning_file(in_empty_folder, monkeypatch):
     yield path
     monkeypatch.undo()
     registry.reread_tuning()
+
+
+@pytest.fixture
+def small_benchmark_model(monkeypatch, short_rounds):
+    monkeypatch.setattr(model, "BASE", Config(vocab_size=99, layers=1))
+    monkeypatch.setattr(model, "NEW_TOKENS", 3)
+    monkeypatch.setattr(model, "_BLAS_SPINS", 0)
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    """The real model's name, once its weights are here."""
+    try:
+        for file in ("config.json", "tokenizer.json", "model.safetensors"):
+            fetch(name := "openai-community/gpt2", file)
+    except OSError as error:
+        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
+    return name
 
 
 def pytest_runtest_setup(item):

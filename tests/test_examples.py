@@ -24,11 +24,24 @@ def test_the_variants_example():
     assert abs(names["out"][..., 250, :] - names["v"][..., 250, :]).max() < 1e-6  # the first of a document
 
 
+def code_of(notebook):
+    cells = json.loads((ROOT / "notebooks" / notebook).read_text("utf-8"))["cells"]
+    return "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
+
+
+@pytest.mark.usefixtures("gpt2", "small_benchmark_model")
+def test_the_gpt2_notebook_and_page(capsys):
+    exec(code_of("gpt2.ipynb"), {})
+    whole, windowed = map(float, re.findall(r"loss.*: (\S+)", capsys.readouterr().out))
+    assert whole < 2 < 5 < windowed
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "transformer.md").read_text("utf-8"), re.DOTALL)
+    exec("\n".join(blocks), names := {})
+    assert names["logits"].shape == (1, 5, 50257)
+
+
 @both_devices
 def test_the_quick_start_notebook(device):
-    cells = json.loads((ROOT / "notebooks" / "quick_start.ipynb").read_text("utf-8"))["cells"]
-    code = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code")
-    errors = re.findall(r"largest error: (\S+)", run_python(code, MPLBACKEND="agg"))
+    errors = re.findall(r"largest error: (\S+)", run_python(code_of("quick_start.ipynb"), MPLBACKEND="agg"))
     error, tolerance = (errors[0], 1e-5) if device == "cpu" else (errors[1], 1e-2)
     assert float(error) == pytest.approx(0, abs=tolerance)
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from attnkit import cuda_runtime, display, lab
-from attnkit.bench import flags, planning, results, storage, tables
+from attnkit.bench import flags, model, planning, results, storage, tables
 from attnkit.bench.results import Result
 from attnkit.bench.run import Run
 from attnkit.errors import CompileError, UnsupportedError
@@ -37,10 +37,27 @@ def _time(given: argparse.Namespace, console: Console) -> int:
         console.print(f"No GPU stages: {cuda_runtime.what_is_missing()}", style="dim")
     console.print()
     with _progress(console) as report:
-        run = plan.run(report, lambda race: console.print(*tables.workload(race), sep="\n"))
+        run = plan.run(report, _shower(console))
     for line in tables.against_rivals(run._races()):
         console.print(line)
     return _finish(run, given, console)
+
+
+def _model(given: argparse.Namespace, console: Console) -> int:
+    stages = list(map(loading.resolve, planning.stage_names(given)))
+    if len(stages) > 1 or given.rivals:
+        raise ValueError("--model takes at most one stage, and --rivals with no name: its rival is transformers")
+    sizes = model.ModelSizes(**{name: x for name in model.ModelSizes._fields if (x := getattr(given, name))})
+    with _progress(console) as report:
+        run = model.run(
+            sizes, next(iter(stages), None), given.rivals is not None, given.num_runs or 5, report, _shower(console)
+        )
+    console.print(*tables.devices(run._device_names()), sep="\n")
+    return _finish(run, given, console)
+
+
+def _shower(console: Console) -> Callable[[list[Result]], None]:
+    return lambda race: console.print(*tables.workload(race), sep="\n")
 
 
 def _load(given: argparse.Namespace, console: Console) -> int:
@@ -119,7 +136,16 @@ def _tune(given: argparse.Namespace, console: Console) -> int:
     return 0
 
 
-_JOBS = {None: _time, "load": _load, "copy": _copy, "matrix": _matrix, "inspect": _inspect, "ncu": _ncu, "tune": _tune}
+_JOBS = {
+    None: _time,
+    "model": _model,
+    "load": _load,
+    "copy": _copy,
+    "matrix": _matrix,
+    "inspect": _inspect,
+    "ncu": _ncu,
+    "tune": _tune,
+}
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ def _draw_panel(axes: "Axes", races: list[list[Result]], device_name: str) -> No
 
     unit, size = RATE_UNITS[races[0][0].device]
     shared, headings = tables.split_facts([race[0] for race in races])
-    stages = [result.name for result in races[0] if result.kind == "stage"]
+    stages = list(dict.fromkeys(result.name for race in races for result in race if result.kind == "stage"))
     colours = dict(zip(stages, colormaps["Blues"](np.linspace(0.9, 0.35, len(stages))[::-1]), strict=True))
     rates = [result.flops / result.seconds / size for race in races for result in race if not result.skipped]
     logarithmic = bool(rates) and max(rates) > 10 * min(rates) > 0

@@ -13,6 +13,7 @@ from attnkit.bench.meters import Call
 from attnkit.bench.workloads import Task, Workload
 from attnkit.cpu.stages import CpuParallel
 from attnkit.errors import UnsupportedError
+from attnkit.nn import plain
 from attnkit.own import loading
 from attnkit.stage_base import Stage
 
@@ -74,7 +75,7 @@ def baseline(device: str) -> Contender:
         if reason := baselines.why_unsupported(task.problem, task.options):
             raise UnsupportedError(reason)
         q, k, v = task.inputs
-        return functools.partial(baselines.plain_attention, q, k, v, task.problem.causal)
+        return functools.partial(plain.attention, q, k, v, task.problem.causal)
 
     return Contender(baselines.NAMES[device], "baseline", device, prepare)
 

@@ -29,13 +29,20 @@ _MOST_SETS = 24
 class Curves(OfRaces):
     @property
     def has_sweep(self) -> bool:
-        return any(_swept(self._on(device)) for device in self._device_names)
+        return any(map(_swept, self._kinds()))
+
+    def _kinds(self) -> list[Races]:
+        """Races that differ only in their sizes."""
+        kinds: dict[object, Races] = {}
+        for race in self._races:
+            kinds.setdefault((race[0].device, race[0].causal, *race[0].options, race[0].backward), []).append(race)
+        return list(kinds.values())
 
     def figure(self) -> "Figure":
         sets = []
-        for device in self._device_names:
-            along = _swept(self._on(device)) or "length"
-            sets += [(along, races) for races in _split(self._on(device), along)]
+        for kind in self._kinds():
+            along = _swept(kind) or "length"
+            sets += [(along, races) for races in _split(kind, along)]
         if len(sets) > _MOST_SETS:
             raise ValueError(f"this run would take {len(sets)} sets of plots, and the limit is {_MOST_SETS}")
         figure = display.new_figure(10.5, 6.2 * len(sets))
@@ -54,8 +61,7 @@ def _split(races: Races, along: str) -> list[Races]:
     points = len({x(race[0]) for race in races})
     free = [of for of in (*_SWEEPS.values(), *_OTHERS) if len({(x(race[0]), of(race[0])) for race in races}) > points]
     for race in races:
-        first = race[0]
-        sets.setdefault((*(of(first) for of in free), first.causal, *first.options, first.backward), []).append(race)
+        sets.setdefault(tuple(of(race[0]) for of in free), []).append(race)
     return list(sets.values())
 
 

@@ -25,6 +25,7 @@ _JOBS = {
     "inspect": _WORKLOAD_FLAGS,
     "ncu": _WORKLOAD_FLAGS,
     "tune": (*SHAPE_FLAGS, "dtype", "causal", "inputs", "stages", "num_runs"),
+    "model": (*_FILE_FLAGS, "verify", "dtype", "width", "batch_size", "seq_len", "stages", "rivals", "num_runs"),
     "load": (*_FILE_FLAGS, "verify"),
 }
 
@@ -104,6 +105,8 @@ def parser() -> argparse.ArgumentParser:
     flag("roofline", "say what limits each stage, and draw it", type=Path, nargs="?", const=True, metavar="PLOT.png")
     flag("json", "save the results, the hardware and the library versions", type=Path, metavar="FILE")
     flag("csv", "save a row for each result", type=Path, metavar="FILE")
+    flag("model", "time a transformer of GPT-2's shape: its layers, forward pass and generation", action="store_true")
+    flag("width", "of that model (default: 768)", type=positive, nargs="+")
     flag("load", "show a saved run, or compare an earlier one with a later", type=Path, nargs="+", metavar="FILE.json")
     flag("copy", "write out a rung's source, or a small CUDA draft, to edit", nargs=2, metavar=("STAGE|draft", "FILE"))
     flag("matrix", "verify the stages on the correctness matrix, in child processes", action="store_true")
@@ -120,8 +123,10 @@ def check(flags: argparse.Namespace) -> str | None:
     flags.matrix |= bool(flags.sanitizer)
     if job := next((name for name in _JOBS if getattr(flags, name)), None):
         refuse(flags, [name for name in vars(flags) if name not in (job, *_JOBS[job])], f"--{job}")
-        if "stages" in _JOBS[job] and not flags.stages:
+        if "stages" in _JOBS[job] and job != "model" and not flags.stages:
             raise ValueError(f"--{job} needs a stage, as in --stages gpu.flash or --stages mine.cu")
+    if flags.width and not flags.model:
+        raise ValueError("--width is for --model")
     if flags.time_limit is not None and not flags.time_limit > 0:
         raise ValueError(f"--time_limit must be above 0, got {flags.time_limit}")
     if len(flags.load or ()) > 2:

@@ -1,14 +1,16 @@
 """PyTorch's attention kernels, for `--rivals`. Nothing else in attnkit imports torch."""
 
 import contextlib
+import functools
 import sys
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-from attnkit.arrays import BFLOAT16, Array
+from attnkit.arrays import BFLOAT16, Array, as_array
 from attnkit.bench.workloads import Task
 from attnkit.errors import UnsupportedError
+from attnkit.nn.config import Config
 from attnkit.variants import tape
 from attnkit.variants.lowering import Code
 from attnkit.variants.table import Mirror
@@ -30,7 +32,8 @@ def versions() -> dict[str, str]:
     if not (torch := sys.modules.get("torch")):
         return {}
     cudnn = torch.backends.cudnn.version()
-    return {"torch": str(torch.__version__), **({"cudnn": str(cudnn)} if cudnn else {})}
+    found = {name: str(sys.modules[name].__version__) for name in ("torch", "transformers") if sys.modules.get(name)}
+    return found | ({"cudnn": str(cudnn)} if cudnn else {})
 
 
 def prepare(name: str, task: Task, threads: int) -> Callable[..., Any]:
@@ -57,6 +60,41 @@ def prepare(name: str, task: Task, threads: int) -> Callable[..., Any]:
     except RuntimeError as error:
         raise UnsupportedError(f"PyTorch says: {str(error).splitlines()[0]}") from error
     return call
+
+
+class Gpt2:
+    """The same model in `transformers`, on the CPU. Without that, each call raises UnsupportedError."""
+
+    def __init__(self, config: Config, weights: dict[str, Array], threads: int) -> None:
+        self._given = config, weights, threads
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        try:
+            import torch
+            from transformers import GPT2Config, GPT2LMHeadModel
+        except ImportError as error:
+            raise UnsupportedError(f"it needs your own install of PyTorch and transformers ({error})") from error
+        config, weights, threads = self._given
+        torch.set_num_threads(threads)
+        sizes = {
+            "n_positions": config.context,
+            "n_embd": config.width,
+            "n_layer": config.layers,
+            "n_head": config.heads,
+        }
+        model = GPT2LMHeadModel(GPT2Config(vocab_size=config.vocab_size, eos_token_id=None, bos_token_id=None, **sizes))
+        model.to(_tensor(weights["wte.weight"]).dtype).eval().requires_grad_(False)
+        model.transformer.load_state_dict({name: _tensor(array) for name, array in weights.items()})
+        return model
+
+    def forward(self, ids: Array) -> Array:
+        return as_array("logits", self._model(_tensor(ids), use_cache=False).logits)
+
+    def generate(self, ids: Array, new_tokens: int) -> Array:
+        model, prompt = self._model, _tensor(ids)
+        mask = prompt.new_ones(prompt.shape)
+        return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False).numpy()
 
 
 def _tensor(array: Array) -> Any:

@@ -30,7 +30,7 @@ class Roofline(OfRaces):
     def _parts(self) -> Iterator[RenderableType]:
         for race in self._races:
             yield Text(f"Roofline, {tables.heading(race[0])}", style="bold")
-            yield display.table(_HEADINGS, map(_row, race))
+            yield display.table(_HEADINGS, map(_row, race), wrapping=1)
             yield Text()
         if any(_is_far_below(result) for race in self._races for result in race):
             yield Text(

@@ -4,12 +4,14 @@ import statistics
 import time
 from typing import Any
 
+import numpy as np
+
 from attnkit import cuda_compiler, cuda_runtime, launch, registry
 from attnkit.bench import gpu_ceilings, meters, traffic, workloads
 from attnkit.bench.contenders import Contender
 from attnkit.bench.results import KernelTime, Roof
 from attnkit.bench.workloads import Task
-from attnkit.cpu.stages import CpuSimd, CpuStage
+from attnkit.cpu.stages import CpuParallel, CpuSimd, CpuStage
 from attnkit.errors import UnsupportedError
 from attnkit.problem import MAX_DECODED_QUERIES
 
@@ -89,20 +91,21 @@ def _seconds_to_queue(call: meters.Call) -> float:
 
 
 def _on_cpu(contender: Contender, task: Task, least_bytes: int) -> Roof:
-    from attnkit.bench import cpu_ceilings  # it imports Numba
-    from attnkit.cpu import parallel
-
-    stage, sums = contender.stage, task.problem.sum_dtype
+    stage = contender.stage
     if isinstance(stage, CpuStage):
         threads = stage.most_threads() if isinstance(stage, CpuSimd) else 1
     else:
-        threads = contender.threads or parallel.default_threads()
+        threads = CpuParallel(threads=contender.threads).most_threads()
+    roof = of_cores(threads, task.problem.sum_dtype, modelled_bytes(contender, task, least_bytes))
+    return roof._replace(overhead_seconds=_seconds_for_next_to_nothing(contender, task))
+
+
+def of_cores(threads: int, sums: np.dtype, traffic_bytes: int) -> Roof:
+    from attnkit.bench import cpu_ceilings  # it imports Numba
+
+    unit = f"{sums} vectors, {threads} {'cores' if threads > 1 else 'core'}"
     return Roof(
-        f"{sums} vectors, {threads} {'cores' if threads > 1 else 'core'}",
-        cpu_ceilings.flops_per_second(threads, sums),
-        cpu_ceilings.bytes_per_second(threads),
-        modelled_bytes(contender, task, least_bytes),
-        _seconds_for_next_to_nothing(contender, task),
+        unit, cpu_ceilings.flops_per_second(threads, sums), cpu_ceilings.bytes_per_second(threads), traffic_bytes, 0.0
     )
 
 

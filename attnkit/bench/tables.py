@@ -43,7 +43,7 @@ def workload(results: list[Result]) -> Iterator[RenderableType]:
     for result in results:
         if len(result.kernels) > 1:
             kernels = ", ".join(f"{name} {digits(seconds * 1e3)}" for name, seconds in result.kernels)
-            yield Text(f"kernels of {result.name}, ms: {kernels}", style="dim")
+            yield Text(f"inside {result.name}, ms: {kernels}", style="dim")
         if result.skipped:
             yield Text(f"skipped {result.name}: {result.skipped}", style="dim")
     yield Text()

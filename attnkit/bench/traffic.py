@@ -32,6 +32,11 @@ def beyond_least(contender: Contender, task: Task, block_q: int | None, workers:
     return _rereading(problem, block_q, workers, cache) if block_q else 0
 
 
+def of_passes(passes: list[tuple[int, int]]) -> int:
+    """On the CPU, for so many passes over each array of so many bytes."""
+    return sum(count * size for count, size in passes if size > _CPU_CACHE_BYTES)
+
+
 def _rereading(problem: Problem, block_q: int, workers: int, cache: int) -> int:
     """Workers walk a head's keys roughly in step, so keys that outgrow the cache are read once for each wave."""
     head_bytes = problem.kv_len * (problem.dim + problem.v_dim) * problem.stored_dtype.itemsize

@@ -71,6 +71,7 @@ def _define_operator(symbol: Callable[..., Any], instruction: Callable[..., Any]
 _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
 def broadcast(builder: Any, scalar: Any, lanes: int) -> Any:

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from attnkit.arrays import Array
-from attnkit.bench import storage
+from attnkit.bench import model, storage
 from attnkit.bench.run import Run
-from attnkit.checks import check_flag
+from attnkit.checks import check_flag, check_integer
 from attnkit.display import FilePath
 from attnkit.lab import inspection, maps, nsight, planning, tuner
 from attnkit.own import copies, loading
@@ -21,7 +21,19 @@ from attnkit.stage_base import Stage
 from attnkit.verify import runner
 from attnkit.verify.report import Report
 
-__all__ = ["compare", "copy", "inspect", "kernel", "load", "mask", "profile", "tune", "verify", "weights"]
+__all__ = [
+    "compare",
+    "compare_model",
+    "copy",
+    "inspect",
+    "kernel",
+    "load",
+    "mask",
+    "profile",
+    "tune",
+    "verify",
+    "weights",
+]
 
 
 def kernel(source: Any, *, name: str | None = None, **declarations: Any) -> Stage:
@@ -69,6 +81,19 @@ def compare(
 ) -> Run:
     """Checks and times stages on every combination of the sizes. "numpy", "cupy" and the rivals may be among them."""
     return planning.plan(stages, num_runs, time_limit, **workload).run()
+
+
+def compare_model(*, stage: StageLike | None = None, rivals: bool = False, num_runs: int = 5, **sizes: Any) -> Run:
+    """Times a transformer of GPT-2's shape: its layers, its forward pass as each is optimised, and generation.
+
+    The sizes are `seq_len`, `batch_size`, `width` and `dtype`, each one value or a list. With `rivals`, your own
+    install of `transformers` runs too.
+    """
+    checked = planning.take_sizes(model.ModelSizes._fields, sizes)
+    if sizes:
+        raise TypeError(f"compare_model has no size {min(sizes)!r}; it has {', '.join(model.ModelSizes._fields)}")
+    chosen, rounds = None if stage is None else loading.resolve(stage), check_integer("num_runs", num_runs, 1, 10**6)
+    return model.run(model.ModelSizes(**checked), chosen, check_flag("rivals", rivals), rounds)
 
 
 def load(path: FilePath) -> Run:

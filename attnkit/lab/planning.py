@@ -36,13 +36,7 @@ def plan(
     devices = sorted({entrant.device for entrant in entrants})
     if "gpu" in devices and (missing := cuda_runtime.what_is_missing()):
         raise UnsupportedError(missing)
-    sizes: dict[str, Any] = {
-        name: dtype_names(value)
-        if name == "dtype"
-        else [check_integer(name, x, 1, MAX_LENGTH) for x in listed(name, value)]
-        for name in Sizes._fields
-        if (value := options.pop(name, None)) is not None
-    }
+    sizes = take_sizes(Sizes._fields, options)
     causal, backward = check_flag("causal", causal), check_flag("backward", backward)
 
     def extras(shape: Shape) -> Extras:
@@ -65,6 +59,17 @@ def plan(
         workload.check()
     rounds = check_integer("num_runs", num_runs, 1, 10**6)
     return Plan(devices, chosen, entrants, CpuParallel().most_threads(), seconds(time_limit), rounds)
+
+
+def take_sizes(names: tuple[str, ...], keywords: dict[str, Any]) -> dict[str, Any]:
+    """Removes them from `keywords`, and gives each as a list."""
+    given = {name: value for name in names if (value := keywords.pop(name, None)) is not None}
+    return {
+        name: dtype_names(value)
+        if name == "dtype"
+        else [check_integer(name, x, 1, MAX_LENGTH) for x in listed(name, value)]
+        for name, value in given.items()
+    }
 
 
 def seconds(time_limit: Any) -> float:

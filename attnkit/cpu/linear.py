@@ -1,0 +1,103 @@
+"""x @ weight + bias, with any GELU applied while the result is still in the cache.
+
+BLAS would run on threads of its own. Those spin while they wait, as Numba's do, so a model that passes between the two
+in every layer loses milliseconds each time. And a weight never changes, so it can be packed once and for all.
+"""
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+
+from attnkit.cpu import gelu, jit, parallel, pointers
+from attnkit.cpu.fields import address
+from attnkit.cpu.pointers import advance, at_address, fetch_and_add
+from attnkit.cpu.vector import HOST, add_outer_product, as_scalars, as_vectors, filled, lane_count
+from attnkit.sizes import ceil_div
+
+_BLOCK_ROWS = 192
+_DEPTH = 128  # vectors of a strip that stay in the L1 cache while a block of rows passes
+_LEAST_WORK_PER_THREAD = 2**16  # multiply-adds
+_FIELDS = "taken", "x", "strips", "out", "scratch", "rows", "inputs", "outputs", "activation"
+_JOB = np.dtype([(name, np.int64) for name in _FIELDS])
+_JOB_TYPE = numba.from_dtype(_JOB)
+
+
+def pack(weight: np.ndarray, bias: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """(strips, 1 + inputs, lanes): the columns in strips one vector wide, each under its share of the bias."""
+    lanes, (inputs, outputs) = HOST.vector_bytes // dtype.itemsize, weight.shape
+    strips = _aligned_zeros((ceil_div(outputs, lanes), 1 + inputs, lanes), dtype)
+    for strip, first in zip(strips, range(0, outputs, lanes), strict=True):
+        columns = min(lanes, outputs - first)
+        strip[0, :columns], strip[1:, :columns] = bias[first : first + lanes], weight[:, first : first + lanes]
+    return strips
+
+
+def apply(x: np.ndarray, strips: np.ndarray, outputs: int, activation: int) -> np.ndarray:
+    """`x` is contiguous, (rows, inputs). A row's bits depend neither on the other rows nor on the threads."""
+    out, tasks = np.empty((len(x), outputs), x.dtype), len(strips) * ceil_div(len(x), _BLOCK_ROWS)
+    threads = max(1, min(parallel.default_threads(), tasks, x.size * outputs // _LEAST_WORK_PER_THREAD))
+    scratch = _aligned_zeros((threads, min(len(x), _BLOCK_ROWS), strips.shape[2]), x.dtype)
+    job = np.array((0, *map(address, (x, strips, out, scratch)), *x.shape, outputs, activation), _JOB)
+    parallel.run(_worker(x.dtype), address(job), threads)
+    return out
+
+
+def _aligned_zeros(shape: tuple[int, int, int], dtype: np.dtype) -> np.ndarray:
+    raw = np.zeros(shape[0] * shape[1] * shape[2] * dtype.itemsize + HOST.vector_bytes, np.uint8)
+    return np.ndarray(shape, dtype, raw, -address(raw) % HOST.vector_bytes)
+
+
+@jit.inline
+def _add_rows(sums: Any, panel: Any, x: Any, inputs: int, weights: Any, depth: int) -> int:
+    for t in range(depth):
+        sums = add_outer_product(sums, advance(x, t), inputs, weights[t])
+    for i in range(len(sums)):
+        panel[i] = panel[i] + sums[i]
+    return len(sums)
+
+
+@jit.inline
+def _multiply(panel: Any, rows: int, x: Any, inputs: int, strip: Any) -> None:
+    """Six sums stay in registers, as in cpu.simd."""
+    zero = filled(panel, 0)
+    for i in range(rows):
+        panel[i] = strip[0]
+    for first in range(0, inputs, _DEPTH):
+        i, weights, depth = 0, advance(strip, 1 + first), min(_DEPTH, inputs - first)
+        while i < rows:
+            target, scalars = advance(panel, i), advance(x, i * inputs + first)
+            if rows - i >= 6:
+                i += _add_rows((zero, zero, zero, zero, zero, zero), target, scalars, inputs, weights, depth)
+            elif rows - i >= 2:
+                i += _add_rows((zero, zero), target, scalars, inputs, weights, depth)
+            else:
+                i += _add_rows((zero,), target, scalars, inputs, weights, depth)
+
+
+@functools.cache
+def _worker(dtype: np.dtype) -> Any:
+    scalar, is_float64 = dtype.type, dtype.itemsize == 8
+
+    def linear(job_address: int, thread: int) -> int:
+        job = pointers.record_at(job_address, _JOB_TYPE)
+        panel = advance(as_vectors(at_address(job.scratch, scalar)), thread * min(job.rows, _BLOCK_ROWS))
+        lanes = lane_count(panel)
+        while True:
+            block, number = divmod(fetch_and_add(at_address(job_address, np.int64), 1), -(-job.outputs // lanes))
+            top, left = block * _BLOCK_ROWS, number * lanes
+            rows = min(_BLOCK_ROWS, job.rows - top)
+            if rows <= 0:
+                return 0
+            strip = advance(as_vectors(at_address(job.strips, scalar)), number * (1 + job.inputs))
+            _multiply(panel, rows, advance(at_address(job.x, scalar), top * job.inputs), job.inputs, strip)
+            for i in range(rows):
+                if job.activation != gelu.NONE:
+                    panel[i] = gelu.gelu(panel, panel[i], job.activation, is_float64)
+                done = as_scalars(advance(panel, i))
+                out = advance(at_address(job.out, scalar), (top + i) * job.outputs + left)
+                for column in range(min(lanes, job.outputs - left)):
+                    out[column] = done[column]
+
+    return jit.c_function(linear, pointers.signature(2), dtype.name)

@@ -1,0 +1,174 @@
+"""A decoder-only transformer, laid out as GPT-2 is."""
+
+import copy
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from attnkit import arrays
+from attnkit.arrays import DTYPES, Array
+from attnkit.cache.kv_cache import KVCache
+from attnkit.checks import check_flag, check_integer, check_range
+from attnkit.errors import UnsupportedError
+from attnkit.nn import sampling
+from attnkit.nn.config import Config, random_weights, weight_shapes
+from attnkit.nn.layers import CPU_ONLY, MLP, Block, LayerNorm, MultiHeadAttention, Vocabulary
+from attnkit.problem import sum_dtype
+from attnkit.stage_base import Stage
+
+PARTS = ("attention", "layer_norm", "mlp")
+
+
+class Transformer:
+    """`weights` are under GPT-2's names. Without them, they are drawn at random from `seed`."""
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Mapping[str, Array] | None = None,
+        *,
+        device: str = "cpu",
+        dtype: Any = "float32",
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(config, Config):
+            raise TypeError(f"config must be an attnkit.nn.Config, got {type(config).__name__}")
+        self.config, self.device, self.dtype = config, device, check_placement(device, dtype)
+        given = random_weights(config, check_integer("seed", seed, 0, 2**64 - 1)) if weights is None else weights
+        checked = {name: _weight(given, name, x, self.dtype) for name, x in weight_shapes(config).items()}
+
+        def of(*names: str) -> list[Array]:
+            return [checked[f"{name}.{kind}"] for name in names for kind in ("weight", "bias")]
+
+        self.blocks = [
+            Block(
+                LayerNorm(*of(f"h.{i}.ln_1"), eps=config.eps),
+                MultiHeadAttention(*of(f"h.{i}.attn.c_attn", f"h.{i}.attn.c_proj"), heads=config.heads),
+                LayerNorm(*of(f"h.{i}.ln_2"), eps=config.eps),
+                MLP(*of(f"h.{i}.mlp.c_fc", f"h.{i}.mlp.c_proj"), gelu=config.gelu),
+            )
+            for i in range(config.layers)
+        ]
+        self._final_norm = LayerNorm(*of("ln_f"), eps=config.eps)
+        self._vocabulary, self._places = Vocabulary(checked["wte.weight"].T), checked["wpe.weight"].copy()
+
+    def __repr__(self) -> str:
+        return f"Transformer({self.config}, device={self.device!r}, dtype={self.dtype.name!r})"
+
+    def using(
+        self, *, plain: bool | str | Collection[str] = False, stage: str | Stage | None = None, **options: Any
+    ) -> "Transformer":
+        """The same weights, run another way. Earlier choices do not carry over.
+
+        `plain` is True, or any of "attention", "layer_norm" and "mlp". The rest are for `attnkit.attention`.
+        """
+        parts = PARTS * plain if isinstance(plain, bool) else [plain] if isinstance(plain, str) else plain
+        if unknown := set(parts) - set(PARTS):
+            raise ValueError(f"plain must be True, False or some of {', '.join(PARTS)}; got {unknown.pop()!r}")
+
+        def changed(layer: Any, part: str) -> Any:
+            layer = copy.copy(layer)
+            layer._plain = part in parts
+            if part == "attention":
+                layer._choose(stage, **options)
+            return layer
+
+        model = copy.copy(self)
+        model.blocks = [block._with(changed) for block in self.blocks]
+        model._final_norm, model._vocabulary = changed(self._final_norm, "layer_norm"), changed(self._vocabulary, "mlp")
+        return model
+
+    def __call__(self, ids: Any) -> Array:
+        """The logits, (batch, length, vocab_size), for (batch, length) integers."""
+        return self._vocabulary(self._normalised(self._check_ids(ids), self.config.layers))
+
+    def qkv(self, ids: Any, layer: int) -> tuple[Array, ...]:
+        """What that layer attends with, each (batch, heads, length, dim)."""
+        layer = check_integer("layer", layer, -self.config.layers, self.config.layers - 1) % self.config.layers
+        return self.blocks[layer].attention.qkv(self._normalised(self._check_ids(ids), layer))
+
+    def generate(
+        self,
+        ids: Any,
+        new_tokens: int,
+        *,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        seed: int | None = None,
+        use_cache: bool = True,
+    ) -> Array:
+        """Each prompt with its continuation, (batch, length + new_tokens).
+
+        It is greedy, unless a `temperature` and a `seed` are given. With `use_cache=False` each step runs the whole
+        sequence again, which suits a stage that cannot read a `KVCache`.
+        """
+        ids, config = self._check_ids(ids), self.config
+        (batch, length), new_tokens = ids.shape, check_integer("new_tokens", new_tokens, 0, 2**31)
+        if length + new_tokens > config.context:
+            raise ValueError(
+                f"a prompt of {length} and {new_tokens} new tokens would pass the context, {config.context}"
+            )
+        choose, caches, seen = sampling.chooser(temperature, top_k, seed), None, 0
+        if check_flag("use_cache", use_cache):
+            sizes = batch, config.heads, config.width // config.heads, length + new_tokens
+            caches = [KVCache(*sizes, dtype=sum_dtype(self.dtype)) for _ in self.blocks]
+        tokens = np.pad(ids, [(0, 0), (0, new_tokens)])
+        for end in range(length, length + new_tokens):
+            last = self._normalised(tokens[:, seen:end], config.layers, seen, caches)[:, -1]
+            tokens[:, end], seen = choose(self._vocabulary(last)), end if caches else 0
+        return tokens
+
+    def _normalised(self, ids: Array, layers: int, position: int = 0, caches: Sequence[KVCache] | None = None) -> Array:
+        """What the first LayerNorm after that many blocks gives."""
+        norms = [*(block.norm_1 for block in self.blocks), self._final_norm]
+        tokens = self._vocabulary.embed(ids)
+        places = np.broadcast_to(self._places[position : position + ids.shape[1]], tokens.shape)
+        normalised, x = norms[0](tokens, places)
+        for i, block in enumerate(self.blocks[:layers]):
+            normalised, x = norms[i + 1](*block._step(x, normalised, caches[i] if caches else None))
+        return normalised
+
+    def _check_ids(self, given: Any) -> np.ndarray:
+        wanted = "ids must be integers shaped (batch, length), with sequences of one length, as in [[464, 3290]]"
+        try:
+            ids = arrays.to_numpy(
+                np.asarray(given) if isinstance(given, (list, tuple)) else arrays.as_array("ids", given)
+            )
+        except ValueError as error:
+            raise ValueError(wanted) from error
+        if ids.ndim != 2 or not ids.size:
+            raise ValueError(f"{wanted}, and not empty; got shape {ids.shape}")
+        if ids.dtype.kind not in "iu":
+            raise TypeError(f"{wanted}; got dtype {ids.dtype}")
+        if ids.shape[1] > self.config.context:
+            raise ValueError(f"ids has {ids.shape[1]} tokens, which is past the context, {self.config.context}")
+        for extreme in (ids.min(), ids.max()):
+            check_range("a token", int(extreme), 0, self.config.vocab_size - 1)
+        return ids.astype(np.int64)
+
+
+def check_placement(device: str, dtype: Any) -> np.dtype:
+    if device not in ("cpu", "gpu"):
+        raise ValueError(f"device must be 'cpu' or 'gpu', got {device!r}")
+    if device == "gpu":
+        raise UnsupportedError(CPU_ONLY)
+    name = dtype if isinstance(dtype, str) or dtype is None else np.dtype(dtype).name
+    if name not in DTYPES:
+        raise TypeError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
+    return DTYPES[name]
+
+
+def _weight(given: Mapping[str, Array], name: str, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    if name not in given:
+        raise ValueError(f"the weights have no tensor {name}")
+    array = arrays.to_numpy(arrays.as_array(name, given[name]))
+    if array.shape != shape:
+        raise ValueError(f"the tensor {name} must have shape {shape} for this configuration, got {array.shape}")
+    if array.dtype not in DTYPES.values():
+        raise TypeError(f"the tensor {name} has dtype {array.dtype}; it must be one of {', '.join(DTYPES)}")
+    with np.errstate(over="ignore"):
+        array = array.astype(dtype, copy=False)
+    if not np.isfinite(array).all():
+        raise ValueError(f"the tensor {name} holds NaN, or numbers too large for {dtype}")
+    return array

@@ -1,0 +1,211 @@
+"""A small random model against a float64 reference, GPT-2's files, and GPT-2 itself."""
+
+import json
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+import scipy
+from helpers import BF16, F16, F32, F64, assert_same_bits, edit
+from safetensors.numpy import save_file
+
+import attnkit
+from attnkit import lab, nn
+from attnkit.bench.__main__ import main as bench
+from attnkit.nn import sampling
+from attnkit.nn.__main__ import main
+from attnkit.nn.config import random_weights
+
+CONFIG = nn.Config(vocab_size=101, context=40, width=24, layers=2, heads=3, mlp_width=70)
+WEIGHTS = {name: x if "ln_" in name else 10 * x for name, x in random_weights(CONFIG, 1).items()}
+IDS = np.random.default_rng(0).integers(0, 101, (2, 23))
+
+
+def reference(ids, weights=WEIGHTS, **options):
+    """The logits, and the last layer's q, k and v."""
+    w = {name: x.astype(float) for name, x in weights.items()}
+
+    def norm(x, name):
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"] + w[f"{name}.bias"]
+
+    x = w["wte.weight"][ids] + w["wpe.weight"][: ids.shape[1]]
+    for h in ("h.0", "h.1"):
+        parts = np.split(linear(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn"), 3, -1)
+        qkv = [np.stack(np.split(part, 3, -1), 1) for part in parts]
+        heads = attnkit.reference.attention(*qkv, causal=True, **options)
+        x = x + linear(np.concatenate(heads.swapaxes(0, 1), -1), f"{h}.attn.c_proj")
+        u = linear(norm(x, f"{h}.ln_2"), f"{h}.mlp.c_fc")
+        x = x + linear(u * scipy.special.expit((8 / np.pi) ** 0.5 * (u + 0.044715 * u**3)), f"{h}.mlp.c_proj")
+    return norm(x, "ln_f") @ w["wte.weight"].T, qkv
+
+
+def assert_near(found, wanted, dtype=F32):
+    assert (found.dtype, found.shape) == (dtype, wanted.shape)
+    assert np.abs(found.astype(float) - wanted).max() <= 8 * float(ml_dtypes.finfo(dtype).eps) * np.abs(wanted).max()
+
+
+@pytest.fixture
+def model():
+    return nn.Transformer(CONFIG, WEIGHTS)
+
+
+@pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("plain", [False, True, "attention", ["layer_norm", "mlp"]], ids=str)
+def test_logits_and_qkv(dtype, plain):
+    model = nn.Transformer(CONFIG, WEIGHTS, dtype=dtype).using(plain=plain)
+    logits, qkv = reference(IDS, {name: x.astype(dtype) for name, x in WEIGHTS.items()})
+    assert_near(model(IDS), logits, dtype)
+    assert_near(np.stack(model.qkv(IDS.tolist(), -1)), np.stack(qkv), dtype)
+
+
+def test_a_block_alone(model):
+    x, block = np.random.default_rng(0).standard_normal((2, 5, 24), F32), model.blocks[0]
+    middle = x + block.attention(block.norm_1(x))
+    assert_same_bits(block(x), middle + block.mlp(block.norm_2(middle)))
+
+
+@pytest.mark.parametrize(
+    ("choices", "use_cache"),
+    [({}, True), ({}, False), ({"plain": True}, True), ({"window": (3, 0)}, True), ({"stage": "cpu.naive"}, False)],
+)
+def test_greedy_generation_takes_the_references_best_token(model, choices, use_cache):
+    tokens = model.using(**choices).generate(IDS[:, :19], 21, use_cache=use_cache)
+    logits, _ = reference(tokens[:, :-1], window=choices.get("window"))
+    assert tokens.tolist() == np.hstack([IDS[:, :19], logits[:, 18:].argmax(-1)]).tolist()
+
+
+def test_a_users_stage_runs_in_that_model_alone(model):
+    silent = model.using(stage=lab.kernel(lambda q, k, v, causal: 0 * v))
+    assert_near(silent(IDS), reference(IDS, mask=np.zeros((1, 1), bool))[0])
+    assert_near(model(IDS), reference(IDS)[0])
+    assert_same_bits(silent.using()(IDS), model(IDS))
+
+
+def test_sampling_is_seeded(model):
+    first, again, other = (model.generate(IDS, 9, temperature=2, seed=seed).tolist() for seed in (5, 5, 6))
+    assert first == again != other
+    assert model.generate(IDS, 9, temperature=2, top_k=1, seed=5).tolist() == model.generate(IDS, 9).tolist()
+    assert model.generate(IDS, 0).tolist() == IDS.tolist()
+
+
+@pytest.mark.parametrize(("top_k", "shares"), [(None, [1 / 14, 9 / 14, 4 / 14]), (2, [0, 9 / 13, 4 / 13])])
+def test_sampling_follows_the_distribution(top_k, shares):
+    chosen = sampling.chooser(0.5, top_k, 0)(np.tile(np.log([1, 3, 2]), (40_000, 1)))
+    assert np.bincount(chosen) / 40_000 == pytest.approx(shares, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda model: model([[0, 101]]), ValueError, "a token must be from 0 to 100, got 101"),
+        (lambda model: model([[-1]]), ValueError, "got -1"),
+        (lambda model: model([1, 2]), ValueError, r"\(batch, length\)"),
+        (lambda model: model([[1], [1, 2]]), ValueError, "sequences of one length"),
+        (lambda model: model([[1.0]]), TypeError, "must be integers"),
+        (lambda model: model([[]]), ValueError, "not empty"),
+        (lambda model: model([[0] * 41]), ValueError, "past the context, 40"),
+        (lambda model: model.generate(IDS, 18), ValueError, "would pass the context, 40"),
+        (lambda model: model.generate(IDS, 1, temperature=1), ValueError, "and a seed"),
+        (lambda model: model.generate(IDS, 1, seed=1), ValueError, "a temperature above 0"),
+        (lambda model: model.qkv(IDS, 2), ValueError, "layer must be from -2 to 1"),
+        (lambda model: model.using(plain="norm"), ValueError, "plain must be"),
+        (lambda model: model.using(plain=True, softcap=5), ValueError, "plain attention takes no"),
+        (lambda model: model.using(bias=[np.nan]).generate(IDS, 1), FloatingPointError, "NaN"),
+        (lambda model: nn.Config(width=100), ValueError, "heads must divide"),
+        (lambda model: nn.Config(width=2**20, heads=2**14), ValueError, "the limit is"),
+        (lambda model: nn.Transformer(CONFIG, device="gpu"), attnkit.UnsupportedError, "only on the CPU"),
+    ],
+)
+def test_bad_arguments(model, call, error, message):
+    with pytest.raises(error, match=message):
+        call(model)
+
+
+@pytest.fixture
+def folder(in_empty_folder):
+    sizes = {"vocab_size": 101, "n_positions": 40, "n_embd": 24, "n_layer": 2, "n_head": 3, "n_inner": 70}
+    Path("config.json").write_text(json.dumps({"model_type": "gpt2", **sizes}), "utf-8-sig")
+    save_file(WEIGHTS, "model.safetensors")
+    return in_empty_folder
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_a_fine_tuned_model_in_shards(folder, dtype):
+    Path("model.safetensors").unlink()
+    rounded = {name: x.astype(dtype) for name, x in WEIGHTS.items()}
+    saved = [(f"transformer.{name}", x) for name, x in rounded.items()] + [("h.0.attn.bias", np.ones(3, bool))]
+    for shard in (1, 2):
+        save_file(dict(saved[shard - 1 :: 2]), f"model-0000{shard}-of-00002.safetensors")
+    assert_near(nn.load_gpt2(folder)(IDS), reference(IDS, rounded)[0])
+
+
+def changing(**tensors):
+    return lambda: save_file({name: x for name, x in (WEIGHTS | tensors).items() if x is not None}, "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (changing(**{"ln_f.bias": None}), "no tensor ln_f.bias"),
+        (changing(**{"h.1.mlp.c_fc.weight": np.ones((70, 24), F32)}), r"must have shape \(24, 70\)"),
+        (changing(**{"ln_f.bias": np.full(24, np.nan, F32)}), "holds NaN"),
+        (changing(**{"h.2.ln_1.bias": np.ones(24, F32)}), "more layers than the 2"),
+        (lambda: Path("model.safetensors").write_bytes(b"version https://git-lfs"), "cannot read"),
+        (lambda: Path("model.safetensors").rename("pytorch_model.bin"), "has no model.safetensors"),
+        (lambda: Path("config.json").unlink(), "config.json is not a file"),
+        (lambda: edit(Path("config.json"), '"gpt2"', '"llama"'), "model_type is 'llama'"),
+        (lambda: edit(Path("config.json"), "{", '{"tie_word_embeddings": false,'), "tie_word_embeddings must be true"),
+        (lambda: edit(Path("config.json"), "{", '{"activation_function": "relu",'), "got 'relu'"),
+        (lambda: edit(Path("config.json"), "}", ""), "cannot use"),
+    ],
+)
+def test_unusable_files(folder, damage, message):
+    damage()
+    with pytest.raises(ValueError, match=message):
+        nn.load_gpt2(folder)
+
+
+def test_gpt2_gives_what_transformers_does(gpt2):
+    # From transformers 5.27.1 on torch 2.13.0, in float32: the logits of three tokens, and the greedy continuation.
+    model, prompt = nn.load_gpt2(gpt2), [[464, 3139, 286, 4881, 318]]
+    recorded = [
+        [-36.28741, -32.17397, -37.19893],
+        [-75.10213, -73.15131, -74.69050],
+        [-80.09679, -67.68655, -72.82649],
+        [-86.00845, -85.79678, -88.97911],
+        [-108.95422, -100.24978, -101.21424],
+    ]
+    np.testing.assert_allclose(model(prompt)[0][:, [0, 262, 6342]], recorded, rtol=1e-5)
+    assert model.generate(prompt, 12)[0, 5:].tolist() == [262, 3139, 286, 262, 4141, 2066, 11, 290, 262, 3139, 286, 262]
+
+
+def test_the_command(gpt2, capsys):
+    assert main(["The capital of France is", "--new_tokens", "6"]) == 0
+    assert capsys.readouterr().out == "The capital of France is the capital of the French Republic\n"
+    with pytest.raises(SystemExit, match="2"):
+        main(["Hello", "--new-tokens", "1024"])
+    assert "would pass the context" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("in_empty_folder", "small_benchmark_model")
+def test_the_benchmark(capsys):
+    flags = "--model --width 64 128 --seq_len 20 30 --num_runs 1 --verify --roofline --json a.json --plot a.png"
+    assert bench(flags.split()) == 0
+    assert "inside +mlp, ms: layer_norm" in capsys.readouterr().out
+    results = lab.load("a.json").results
+    forward = [x for x in results if x.options == ["forward"]]
+    assert [x.name for x in forward] == ["plain", "+attention", "+layer_norm", "+mlp"] * 4
+    assert [name for name, _ in forward[0].kernels] == ["layer_norm", "attention", "mlp", "logits"]
+    assert {x.name for x in results if x.roof and x.kind == "stage"} == {"layer_norm", "attention", "mlp", "generate"}
+
+
+@pytest.mark.usefixtures("small_benchmark_model")
+def test_the_benchmark_marks_a_wrong_stage():
+    run = lab.compare_model(stage=lambda q, k, v, causal: v, width=64, seq_len=20, num_runs=1)
+    assert {x.name for x in run.results if x.wrong} == {"attention", "+attention", "+layer_norm", "+mlp"}
+    assert [x.name for x in run.results if x.skipped] == ["generate"]
