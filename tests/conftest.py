@@ -48,7 +48,7 @@ def gpt2():
     """The real model's name, once its weights are here."""
     try:
         for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            fetch(name := "openai-community/gpt2", file)
+            (fetch(name := "openai-community/gpt2", file) / file).stat()
     except OSError as error:
         pytest.skip(f"GPT-2 cannot be downloaded: {error}")
     return name
