@@ -28,7 +28,7 @@ def test_it_is_the_default_wherever_hopper_cannot_run(monkeypatch, capability):
     monkeypatch.setattr(attnkit.problem.Problem, "device", "gpu")
 
     def default(dtype, dim):
-        return registry._choose.__wrapped__(None, problem(dtype, dim), backward=False).name
+        return registry._choose(None, problem(dtype, dim), backward=False).name
 
     tensor_cores = "gpu.mma" if capability >= 80 else "gpu.flash"
     assert {default(F16, 1), default(BF16, 256)} == {"gpu.hopper" if capability == 90 else tensor_cores}
