@@ -11,7 +11,7 @@ from helpers import BF16, F32, SHARED_KB, both_devices, card, compilable, requir
 
 import attnkit
 from attnkit import cuda_compiler, cuda_runtime, gallery, lab, registry
-from attnkit.bench import contenders, gpu_ceilings, traffic, workloads
+from attnkit.bench import contenders, gpu_ceilings, rivals, traffic, workloads
 from attnkit.bench.__main__ import main
 from attnkit.bench.results import Result, Roof
 from attnkit.bench.run import Run
@@ -60,6 +60,13 @@ def test_any_option_of_attention(options):
     baseline, stage = lab.compare(["numpy", "cpu.simd"], **SMALL, **options).results
     assert baseline.skipped
     assert stage.passed
+
+
+def test_a_rivals_dropout_is_not_held_to_our_kept_set(monkeypatch):
+    monkeypatch.setattr(rivals, "import_first", lambda: None)
+    monkeypatch.setattr(rivals, "prepare", lambda name, task, threads: lambda: task.inputs[2])
+    found = [lab.compare("torch", **SMALL, dropout=share, seed=0).results[0].passed for share in (0.5, 0.0)]
+    assert found == [None, False]
 
 
 def test_inputs_in_pages():

@@ -50,7 +50,7 @@ def race(
             call = _in_turn([contender.prepare(each) for each in tasks])
             if contender.may_be_slow(task) and (guess := _guess_seconds(contender, workload, task)) > time_limit:
                 raise UnsupportedError(f"a call would take about {guess:.1f} s, past --time_limit {time_limit:g}")
-            drops_other_weights = contender.kind == "rival" and workload.extras.dropout
+            drops_other_weights = contender.kind == "rival" and task.options.get("dropout")
             result.checked = contender.attends and not drops_other_weights
             if result.checked:
                 result.error, result.allowed_error = check(call)
