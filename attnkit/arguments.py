@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit import arrays, paging, sequences
-from attnkit.arrays import DTYPES, Array
-from attnkit.checks import check_flag, check_layout, check_like, check_number, place
+from attnkit.arrays import Array
+from attnkit.checks import check_flag, check_floating, check_layout, check_like, check_number, place
 from attnkit.options import PLAIN, Options, check_options
 from attnkit.problem import MAX_DIM, MAX_LENGTH, Operands, Problem, sum_dtype
 
@@ -182,8 +182,7 @@ def _describe(
     max_pages: int | None,
 ) -> Problem:
     q_shape, dtype, gpu_id = q
-    if dtype not in DTYPES.values():
-        raise TypeError(f"q has dtype {dtype}; it must be one of {', '.join(DTYPES)}")
+    check_floating("q", dtype)
     if not 2 <= len(q_shape) <= 4:
         raise ValueError(f"q must have 2, 3 or 4 axes, as in (batch, heads, len, dim); got shape {q_shape}")
     for name, (shape, its_dtype, its_gpu) in (("k", k), ("v", v)):

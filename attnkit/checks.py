@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnkit import arrays
-from attnkit.arrays import Array
+from attnkit.arrays import DTYPES, Array
 
 
 def check_flag(name: str, value: Any) -> bool:
@@ -37,6 +37,16 @@ def check_number(name: str, value: Any) -> float:
     if not isinstance(value, (float, numbers.Real, arrays.BFLOAT16.type)) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, got {value!r}")
     return float(value)
+
+
+def check_device(device: Any) -> None:
+    if device not in ("cpu", "gpu"):
+        raise ValueError(f"device must be 'cpu' or 'gpu', got {device!r}")
+
+
+def check_floating(name: str, dtype: np.dtype) -> None:
+    if dtype not in DTYPES.values():
+        raise TypeError(f"{name} has dtype {dtype}; it must be one of {', '.join(DTYPES)}")
 
 
 def check_layout(layout: Any) -> None:

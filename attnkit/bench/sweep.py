@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from attnkit import registry
@@ -15,7 +15,7 @@ from attnkit.bench.results import Result
 from attnkit.bench.run import Run
 from attnkit.bench.workloads import Workload
 from attnkit.errors import UnsupportedError
-from attnkit.own.base import Own
+from attnkit.own.base import Origin, Own
 from attnkit.verify.cases import Shape
 
 MOST_WORKLOADS = 1000
@@ -107,5 +107,5 @@ def without_repeats(contenders: Iterable[Contender]) -> list[Contender]:
     return list(by_name.values())
 
 
-def _origin(contender: Contender) -> Mapping[str, Any] | None:
-    return contender.stage.origin._asdict() if isinstance(contender.stage, Own) else None
+def _origin(contender: Contender) -> Origin | None:
+    return contender.stage.origin if isinstance(contender.stage, Own) else None

@@ -12,7 +12,7 @@ from attnkit.cache.ledger import FAILED, FREE_COUNT, Ledger, Limits, PageCopy
 from attnkit.cache.pool import Pool
 from attnkit.cache.store import GpuStore, HostStore
 from attnkit.cache.tokens import check_like_cache, check_tokens
-from attnkit.checks import check_flag, check_integer, is_integer
+from attnkit.checks import check_device, check_flag, check_integer, is_integer
 from attnkit.options import check_window
 from attnkit.problem import MAX_DIM, MAX_LENGTH
 from attnkit.sizes import ceil_div
@@ -61,8 +61,7 @@ class KVCache:
         self._window = None if window is None else check_window(window)
         limits = _check_limits(self._count, max_length, page_size, self._window[0] if self._window else None)
         pages = self._count * limits.width if pages is None else check_integer("pages", pages, 1, MAX_LENGTH)
-        if device not in ("cpu", "gpu"):
-            raise ValueError(f"device must be 'cpu' or 'gpu', got {device!r}")
+        check_device(device)
 
         pools = [Pool.empty(device, (pages, kv_heads, limits.page_size), size, self._dtype, quantized) for size in dims]
         self._store = (HostStore if device == "cpu" else GpuStore)(

@@ -1,6 +1,5 @@
 """The keywords of the workbench's functions, turned into the benchmark's plan."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -73,6 +72,6 @@ def take_sizes(names: tuple[str, ...], keywords: dict[str, Any]) -> dict[str, An
 
 
 def seconds(time_limit: Any) -> float:
-    if not 0 < (checked := check_number("time_limit", time_limit)) <= math.inf:
+    if not (checked := check_number("time_limit", time_limit)) > 0:
         raise ValueError(f"time_limit must be above 0, got {time_limit}")
     return checked

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from attnkit import api, arrays, registry
-from attnkit.arrays import DTYPES, Array
+from attnkit.arrays import Array
 from attnkit.cache.kv_cache import KVCache
-from attnkit.checks import check_flag, check_like
+from attnkit.checks import check_flag, check_floating, check_like
 from attnkit.errors import UnsupportedError
 from attnkit.nn import plain as plainly
 from attnkit.nn.config import check_eps, check_gelu, check_heads
@@ -27,8 +27,7 @@ class Layer:
         first = arrays.as_array(name, first)
         if arrays.device_of(first) != "cpu":
             raise UnsupportedError(CPU_ONLY)
-        if first.dtype not in DTYPES.values():
-            raise TypeError(f"{name} has dtype {first.dtype}; it must be one of {', '.join(DTYPES)}")
+        check_floating(name, first.dtype)
         if first.ndim != axes or not first.size:
             raise ValueError(f"{name} must be a {('vector', 'matrix')[axes - 1]} that is not empty, got {first.shape}")
         self._dtype, self._shape, self._plain = first.dtype, first.shape, check_flag("plain", plain)

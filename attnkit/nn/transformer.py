@@ -9,7 +9,7 @@ import numpy as np
 from attnkit import arrays
 from attnkit.arrays import DTYPES, Array
 from attnkit.cache.kv_cache import KVCache
-from attnkit.checks import check_flag, check_integer, check_range
+from attnkit.checks import check_device, check_flag, check_floating, check_integer, check_range
 from attnkit.errors import UnsupportedError
 from attnkit.nn import sampling
 from attnkit.nn.config import Config, random_weights, weight_shapes
@@ -149,8 +149,7 @@ class Transformer:
 
 
 def check_placement(device: str, dtype: Any) -> np.dtype:
-    if device not in ("cpu", "gpu"):
-        raise ValueError(f"device must be 'cpu' or 'gpu', got {device!r}")
+    check_device(device)
     if device == "gpu":
         raise UnsupportedError(CPU_ONLY)
     name = dtype if isinstance(dtype, str) or dtype is None else np.dtype(dtype).name
@@ -165,8 +164,7 @@ def _weight(given: Mapping[str, Array], name: str, shape: tuple[int, ...], dtype
     array = arrays.to_numpy(arrays.as_array(name, given[name]))
     if array.shape != shape:
         raise ValueError(f"the tensor {name} must have shape {shape} for this configuration, got {array.shape}")
-    if array.dtype not in DTYPES.values():
-        raise TypeError(f"the tensor {name} has dtype {array.dtype}; it must be one of {', '.join(DTYPES)}")
+    check_floating(f"the tensor {name}", array.dtype)
     with np.errstate(over="ignore"):
         array = array.astype(dtype, copy=False)
     if not np.isfinite(array).all():
