@@ -18,7 +18,8 @@ from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 
 _MAX_BLOCKS = 2**31 - 1
-_held_by_graphs: list[Array] = []
+_held_by_users_graphs: list[Array] = []
+_held_by_graph: ContextVar[list[Array]] = ContextVar("held_by_graph")
 _per_thread = threading.local()
 _watcher: ContextVar["Callable[[Launch], object] | None"] = ContextVar("watcher", default=None)
 
@@ -120,15 +121,35 @@ def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
     """Uninitialised device memory for the launches that follow on the current stream.
 
     CuPy's pool reuses memory only within a stream, so it may be dropped as soon as they are queued. A
-    captured graph can replay at any later time, so what it uses is never given back.
+    user's captured graph can replay at any later time, so what it uses is never given back.
     """
     return kept_for_graphs(cuda_runtime.cupy().empty(shape, dtype))
 
 
 def kept_for_graphs(array: Array) -> Array:
     if cuda_runtime.is_capturing():
-        _held_by_graphs.append(array)
+        _held_by_graph.get(_held_by_users_graphs).append(array)
     return array
+
+
+class Graph:
+    """All that `queue` launches, as a CUDA graph. Its memory is given back when it is dropped."""
+
+    def __init__(self, queue: Callable[[], object]) -> None:
+        cuda = cuda_runtime.cupy().cuda
+        # In a pool of its own, even what CuPy's functions allocate and free is safe from other users.
+        self._pool, self._held = cuda.MemoryPool(), list[Array]()
+        with cuda.Stream(non_blocking=True) as stream, cuda.using_allocator(self._pool.malloc):
+            token = _held_by_graph.set(self._held)
+            stream.begin_capture()
+            try:
+                queue()
+            finally:
+                _held_by_graph.reset(token)
+                self._graph = stream.end_capture()
+
+    def replay(self) -> None:
+        self._graph.launch()
 
 
 def zeroed_counter() -> Array:

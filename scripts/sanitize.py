@@ -1,4 +1,4 @@
-"""Run every GPU stage on ragged shapes, forward and backward. Start it under compute-sanitizer:
+"""Run every GPU stage on ragged shapes, forward and backward, and a model. Start it under compute-sanitizer:
 
 compute-sanitizer --tool memcheck --report-api-errors no --error-exitcode 1 python scripts/sanitize.py
 """
@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 import attnkit
-from attnkit import gallery
+from attnkit import gallery, nn
 from attnkit.arrays import DTYPES
 from attnkit.stage_base import Stage
 from attnkit.verify import accuracy, gradients
@@ -28,6 +28,7 @@ MANY_HEADS = [Shape(3, 100, 20, 9, 140, 64, 64), Shape(3, 100, 20, 9, 140, 20, 1
 WITH_VARIANTS = [Shape(2, 40, 2, 193, 258, 64, 64), Shape(2, 2, 1, 193, 257, 20, 100)]
 DECODED = Shape(2, 10, 2, 7, 1100, 40, 72)
 CACHES: list[Any] = [((64, 64), {}), ((20, 100), {"page_size": 5}), ((33, 7), {"quantized": True})]
+MODELS = [("float16", 328, 33), ("float16", 50, 1), ("float32", 50, 3)]
 TABLE = attnkit.table(np.random.default_rng(0).standard_normal((3, 9)))  # later heads are clamped to the last
 
 
@@ -83,6 +84,16 @@ def check_cache(stage: Stage, dtype: str, dims: tuple[int, int], settings: dict[
                 raise SystemExit(f"{stage} is wrong in {dtype} on a cache with {dims} and {settings}")
 
 
+def check_model(dtype: str, width: int, batch: int) -> None:
+    config = nn.Config(vocab_size=1001, context=99, width=width, layers=1, heads=2)
+    ids = np.random.default_rng(0).integers(0, config.vocab_size, (batch, 77))
+    model, truth = nn.Transformer(config, device="gpu", dtype=dtype), nn.Transformer(config, dtype="float64")
+    wanted = truth.using(plain=True)(ids)
+    if not np.abs(model(ids).get() - wanted).max() < 8 * np.finfo(dtype).eps * np.abs(wanted).max():
+        raise SystemExit(f"the model is wrong in {dtype} at width {width}")
+    model.generate(ids, 3, temperature=1, top_k=9, seed=0)
+
+
 def main() -> None:
     cupy.cuda.set_allocator(None)  # a pool would hide an access just outside an array
     stages = [stage for stage in attnkit.stages() if stage.device == "gpu"]
@@ -103,7 +114,11 @@ def main() -> None:
     caches: list[Any] = [(*kernel, *each) for kernel in kernels if kernel[0].takes_variants for each in CACHES]
     for cache in caches:
         check_cache(*cache)
-    print(f"{len(cases)} calls and {len(caches)} caches were right on {', '.join(map(str, stages))}")
+    for model in MODELS:
+        check_model(*model)
+    print(
+        f"{len(cases)} calls, {len(caches)} caches and {len(MODELS)} models were right on {', '.join(map(str, stages))}"
+    )
 
 
 if __name__ == "__main__":

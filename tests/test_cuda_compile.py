@@ -10,7 +10,8 @@ from helpers import BF16, F16, F32, F64, PACKAGE, SHARED_KB, TENSOR_CORE_STAGES,
 
 from attnkit import cuda_compiler, registry
 from attnkit.cache import gpu as cache
-from attnkit.gpu import backward, decode, decode_plan, hopper, params, staging
+from attnkit.gpu import backward, decode, decode_plan, hopper, layer_norm, linear, params, staging
+from attnkit.nn import text
 from attnkit.variants import derivative
 from attnkit.verify.cases import VARIANTS, Shape
 
@@ -117,6 +118,30 @@ def test_decoding_and_appending_compile_and_fit(capability, dtype, dim, quantize
 def test_long_queries_on_pages_compile_and_fit(name, capability, page_size):
     gpu, traced = compilable(capability), in_pages(F16, 128, page_size).but(leaves_decoded=True)
     assert_all_compile_and_fit(gpu, registry.stage(name).program(traced, gpu))
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "width"),
+    [
+        *((70, F16, 768), (75, F32, 7), (80, BF16, 2048), (86, F64, 9000)),
+        *((89, F32, 1024), (90, BF16, 512), (100, F16, 100), (120, BF16, 2049)),
+    ],
+    ids=str,
+)
+def test_the_layers_compile(capability, dtype, width):
+    gpu, product = compilable(capability), linear.Product(dtype, width, 8, 8, "exact" if width % 8 else "tanh")
+    products = linear.vector_program(product, gpu), linear.bias_gelu_program(product, gpu)
+    others = layer_norm.program(capability, dtype, width, True), text.pick_program(capability, dtype)
+    assert_all_compile_and_fit(gpu, *products, *others)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rows", "gelu", "columns"), [(BF16, 2**14, "tanh", 256), (F16, 2**14, None, 256), (F16, 9, "exact", 64)]
+)
+def test_hoppers_product_has_no_spills(dtype, rows, gelu, columns):
+    program = linear.hopper_program(linear.Product(dtype, rows, 768, 3072, gelu), card(90))
+    assert program.macro("BLOCK_COLUMNS") == columns
+    assert " 0 bytes spill stores" in assert_all_compile_and_fit(card(90), program)[0].log
 
 
 def assert_backward_compiles(name, gpu, traced):

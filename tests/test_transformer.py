@@ -1,5 +1,7 @@
 """A small random model against a float64 reference, GPT-2's files, and GPT-2 itself."""
 
+import copy
+import gc
 import json
 from pathlib import Path
 
@@ -7,15 +9,16 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy
-from helpers import BF16, F16, F32, F64, assert_same_bits, edit
+from helpers import BF16, F16, F32, F64, assert_same_bits, both_devices, edit, host, on
 from safetensors.numpy import save_file
 
 import attnkit
-from attnkit import lab, nn
+from attnkit import cuda_runtime, lab, launch, nn
 from attnkit.bench.__main__ import main as bench
-from attnkit.nn import sampling
+from attnkit.nn import sampling, text
 from attnkit.nn.__main__ import main
 from attnkit.nn.config import random_weights
+from attnkit.sizes import round_up
 
 CONFIG = nn.Config(vocab_size=101, context=40, width=24, layers=2, heads=3, mlp_width=70)
 WEIGHTS = {name: x if "ln_" in name else 10 * x for name, x in random_weights(CONFIG, 1).items()}
@@ -46,44 +49,101 @@ def reference(ids, weights=WEIGHTS, **options):
 
 def assert_near(found, wanted, dtype=F32):
     assert (found.dtype, found.shape) == (dtype, wanted.shape)
-    assert np.abs(found.astype(float) - wanted).max() <= 8 * float(ml_dtypes.finfo(dtype).eps) * np.abs(wanted).max()
+    assert (
+        np.abs(host(found).astype(float) - wanted).max() <= 8 * float(ml_dtypes.finfo(dtype).eps) * np.abs(wanted).max()
+    )
 
 
-@pytest.fixture
-def model():
-    return nn.Transformer(CONFIG, WEIGHTS)
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def model(request):
+    return nn.Transformer(CONFIG, WEIGHTS, device=request.param)
 
 
+@both_devices
 @pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
 @pytest.mark.parametrize("plain", [False, True, "attention", ["layer_norm", "mlp"]], ids=str)
-def test_logits_and_qkv(dtype, plain):
-    model = nn.Transformer(CONFIG, WEIGHTS, dtype=dtype).using(plain=plain)
+def test_logits_and_qkv(device, dtype, plain):
+    model = nn.Transformer(CONFIG, WEIGHTS, device=device, dtype=dtype).using(plain=plain)
     logits, qkv = reference(IDS, {name: x.astype(dtype) for name, x in WEIGHTS.items()})
     assert_near(model(IDS), logits, dtype)
     assert_near(np.stack(model.qkv(IDS.tolist(), -1)), np.stack(qkv), dtype)
 
 
 def test_a_block_alone(model):
-    x, block = np.random.default_rng(0).standard_normal((2, 5, 24), F32), model.blocks[0]
+    (x,), block = on(model.device, np.random.default_rng(0).standard_normal((2, 5, 24), F32)), model.blocks[0]
     middle = x + block.attention(block.norm_1(x))
     assert_same_bits(block(x), middle + block.mlp(block.norm_2(middle)))
 
 
 @pytest.mark.parametrize(
     ("choices", "use_cache"),
-    [({}, True), ({}, False), ({"plain": True}, True), ({"window": (3, 0)}, True), ({"stage": "cpu.naive"}, False)],
+    [({}, True), ({}, False), ({"plain": True}, True), ({"window": (3, 0)}, True), ({"stage": "naive"}, False)],
 )
 def test_greedy_generation_takes_the_references_best_token(model, choices, use_cache):
-    tokens = model.using(**choices).generate(IDS[:, :19], 21, use_cache=use_cache)
+    choices = choices | ({"stage": f"{model.device}.naive"} if "stage" in choices else {})
+    tokens = host(model.using(**choices).generate(IDS[:, :19], 21, use_cache=use_cache))
     logits, _ = reference(tokens[:, :-1], window=choices.get("window"))
     assert tokens.tolist() == np.hstack([IDS[:, :19], logits[:, 18:].argmax(-1)]).tolist()
 
 
 def test_a_users_stage_runs_in_that_model_alone(model):
-    silent = model.using(stage=lab.kernel(lambda q, k, v, causal: 0 * v))
+    silent = model.using(stage=lab.kernel(lambda q, k, v, causal: 0 * v, device=model.device))
     assert_near(silent(IDS), reference(IDS, mask=np.zeros((1, 1), bool))[0])
     assert_near(model(IDS), reference(IDS)[0])
     assert_same_bits(silent.using()(IDS), model(IDS))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("batch", [1, 3, 21])
+def test_a_graph_gives_a_best_token_for_prompt_after_prompt(dtype, batch):
+    model = nn.Transformer(CONFIG, WEIGHTS, device="gpu", dtype=dtype)
+    for length, new_tokens in [(7, 30), (19, 21), (1, 2)]:
+        prompts = np.random.default_rng(length).integers(0, 101, (batch, length))
+        tokens = host(model.generate(prompts, new_tokens))
+        logits = reference(tokens[:, :-1], {name: x.astype(dtype) for name, x in WEIGHTS.items()})[0][:, length - 1 :]
+        assert tokens[:, :length].tolist() == prompts.tolist()
+        assert_near(
+            np.take_along_axis(logits, tokens[:, length:, None], -1)[..., 0].astype(dtype), logits.max(-1), dtype
+        )
+
+
+def test_generation_sees_what_has_changed_since_the_last(model):
+    reach = attnkit.table(np.array([40]))
+    windowed = model.using(mask_mod=lambda b, h, q_pos, kv_pos: q_pos - kv_pos <= reach[0])
+    first = windowed.generate(IDS, 9).tolist()
+    assert first == model.generate(IDS, 9).tolist()
+    reach.update(np.array([1]))
+    assert first != windowed.generate(IDS, 9).tolist() == model.using(window=(1, 0)).generate(IDS, 9).tolist()
+    model.blocks[0].mlp = model.blocks[1].mlp
+    assert first != model.generate(IDS, 9).tolist() == copy.deepcopy(model).generate(IDS, 9, use_cache=False).tolist()
+
+
+@pytest.mark.gpu
+def test_graphs_give_their_memory_back():
+    model, pool = nn.Transformer(CONFIG, WEIGHTS, device="gpu"), cuda_runtime.cupy().get_default_memory_pool()
+    gc.collect()
+    before = pool.used_bytes(), len(launch._held_by_users_graphs)
+    for batch in (1, 2):
+        model.using().generate(IDS[:batch], 3)
+    assert (pool.used_bytes(), len(launch._held_by_users_graphs)) == before
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("vocab_size", [1, 101, 50257])
+def test_the_gpu_picks_the_tokens_that_the_host_does(dtype, vocab_size):
+    """In 16 bits, many logits tie."""
+    logits = (3 * np.random.default_rng(0).standard_normal((32, round_up(vocab_size, 8))) - 9).astype(dtype)
+    logits[:, vocab_size:], logits[0, :vocab_size] = np.nan, 0
+    for settings in [(0, None, None), (1, None, 1), (5, 40, 2), (1e-300, None, 3), (1e300, 3, 4), (0.7, 50000, 5)]:
+        found = []
+        for kind in (text.Text, text.GpuText):
+            rule, generator = sampling.check(*settings)
+            (each := kind(32, 2, rule)).start(np.zeros((32, 1), int), generator)
+            each.extend(on(kind.device, logits)[0][:, :vocab_size])
+            found.append(each.finish(2).tolist())
+        assert found[0] == found[1], settings
 
 
 def test_sampling_is_seeded(model):
@@ -95,7 +155,8 @@ def test_sampling_is_seeded(model):
 
 @pytest.mark.parametrize(("top_k", "shares"), [(None, [1 / 14, 9 / 14, 4 / 14]), (2, [0, 9 / 13, 4 / 13])])
 def test_sampling_follows_the_distribution(top_k, shares):
-    chosen = sampling.chooser(0.5, top_k, 0)(np.tile(np.log([1, 3, 2]), (40_000, 1)))
+    rule, generator = sampling.check(0.5, top_k, 0)
+    chosen = rule.choose(np.tile(np.log([1, 3, 2]), (40_000, 1)), generator.random(40_000))
     assert np.bincount(chosen) / 40_000 == pytest.approx(shares, rel=0.05)
 
 
@@ -118,7 +179,7 @@ def test_sampling_follows_the_distribution(top_k, shares):
         (lambda model: model.using(bias=[np.nan]).generate(IDS, 1), FloatingPointError, "NaN"),
         (lambda model: nn.Config(width=100), ValueError, "heads must divide"),
         (lambda model: nn.Config(width=2**20, heads=2**14), ValueError, "the limit is"),
-        (lambda model: nn.Transformer(CONFIG, device="gpu"), attnkit.UnsupportedError, "only on the CPU"),
+        (lambda model: nn.Transformer(CONFIG, device="cuda"), ValueError, "'cpu' or 'gpu'"),
     ],
 )
 def test_bad_arguments(model, call, error, message):
@@ -192,10 +253,11 @@ def test_the_command(gpt2, capsys):
     assert "would pass the context" in capsys.readouterr().err
 
 
+@both_devices
 @pytest.mark.usefixtures("in_empty_folder", "small_benchmark_model")
-def test_the_benchmark(capsys):
+def test_the_benchmark(capsys, device):
     flags = "--model --width 64 128 --seq_len 20 30 --num_runs 1 --verify --roofline --json a.json --plot a.png"
-    assert bench(flags.split()) == 0
+    assert bench([*flags.split(), "--device", device]) == 0
     assert "inside +mlp, ms: layer_norm" in capsys.readouterr().out
     results = lab.load("a.json").results
     forward = [x for x in results if x.options == ["forward"]]

@@ -47,11 +47,10 @@ def _model(given: argparse.Namespace, console: Console) -> int:
     stages = list(map(loading.resolve, planning.stage_names(given)))
     if len(stages) > 1 or given.rivals:
         raise ValueError("--model takes at most one stage, and --rivals with no name: its rival is transformers")
-    sizes = model.ModelSizes(**{name: x for name in model.ModelSizes._fields if (x := getattr(given, name))})
+    sizes = {name: x for name in model.ModelSizes._fields if (x := getattr(given, name))}
+    devices, stage = planning.devices_for(given, stages), next(iter(stages), None)
     with _progress(console) as report:
-        run = model.run(
-            sizes, next(iter(stages), None), given.rivals is not None, given.num_runs or 5, report, _shower(console)
-        )
+        run = model.run(devices, sizes, stage, given.rivals is not None, given.num_runs or 5, report, _shower(console))
     console.print(*tables.devices(run._device_names()), sep="\n")
     return _finish(run, given, console)
 

@@ -9,6 +9,7 @@ from attnkit import display, files
 from attnkit.arrays import DTYPES
 from attnkit.bench import rivals
 from attnkit.bench.grids import GRIDS
+from attnkit.bench.model import ModelSizes
 from attnkit.bench.sweep import DEFAULTS
 from attnkit.lab.nsight import REPORT
 from attnkit.verify.runner import SANITIZERS
@@ -25,7 +26,7 @@ _JOBS = {
     "inspect": _WORKLOAD_FLAGS,
     "ncu": _WORKLOAD_FLAGS,
     "tune": (*SHAPE_FLAGS, "dtype", "causal", "inputs", "stages", "num_runs"),
-    "model": (*_FILE_FLAGS, "verify", "dtype", "width", "batch_size", "seq_len", "stages", "rivals", "num_runs"),
+    "model": (*_FILE_FLAGS, *ModelSizes._fields, "verify", "device", "stages", "rivals", "num_runs"),
     "load": (*_FILE_FLAGS, "verify"),
 }
 

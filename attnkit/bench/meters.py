@@ -16,20 +16,36 @@ _CEILING_ROUNDS = 4
 _ROUND_SECONDS = {"cpu": 0.05, "gpu": 0.25}
 
 
+class Stopwatch:
+    """Times what is done or queued inside it. Only reading `seconds` waits for a GPU."""
+
+    def __init__(self, device: str) -> None:
+        self._events = [cuda_runtime.cupy().cuda.Event() for _ in range(2)] if device == "gpu" else []
+
+    def __enter__(self) -> "Stopwatch":
+        if self._events:
+            self._events[0].record()
+        self._start = time.perf_counter()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._end = time.perf_counter()
+        if self._events:
+            self._events[1].record()
+
+    @property
+    def seconds(self) -> float:
+        if not self._events:
+            return self._end - self._start
+        self._events[1].synchronize()
+        return cuda_runtime.cupy().cuda.get_elapsed_time(*self._events) / 1000
+
+
 def seconds_per_call(call: Call, device: str, count: int = 1) -> float:
-    if device == "cpu":
-        start = time.perf_counter()
+    with Stopwatch(device) as watch:
         for _ in range(count):
             call()
-        return (time.perf_counter() - start) / count
-    cuda = cuda_runtime.cupy().cuda
-    before, after = cuda.Event(), cuda.Event()
-    before.record()
-    for _ in range(count):
-        call()
-    after.record()
-    after.synchronize()
-    return cuda.get_elapsed_time(before, after) / 1000 / count
+    return watch.seconds / count
 
 
 def one_round(call: Call, device: str, estimate: float) -> float:

@@ -4,12 +4,13 @@ import copy
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import ml_dtypes
 import numpy as np
 
+from attnkit import cuda_runtime
 from attnkit.arrays import DTYPES
 from attnkit.bench import meters, results, rivals, roofs
 from attnkit.bench.model_heats import HEAD_DIM, NEW_TOKENS, PROMPT, Heat, Models
@@ -30,33 +31,48 @@ _BLAS_SPINS = 0.15  # seconds for which its threads stay busy after the plain la
 class ModelSizes(NamedTuple):
     """Every combination is run."""
 
-    dtype: Sequence[str] = ("float32",)
+    dtype: Sequence[str]
+    batch_size: Sequence[int]
     width: Sequence[int] = (BASE.width,)
-    batch_size: Sequence[int] = (1,)
     seq_len: Sequence[int] = (BASE.context,)
 
 
+_DEFAULTS = {"cpu": ModelSizes(["float32"], [1]), "gpu": ModelSizes(["bfloat16"], [16])}
+
+
 def run(
-    sizes: ModelSizes,
+    devices: list[str],
+    given_sizes: Mapping[str, Any],
     stage: Stage | None,
     with_rival: bool,
     rounds: int,
     report: Callable[[str], None] = lambda step: None,
     show: Callable[[list[Result]], None] = lambda race: None,
 ) -> Run:
-    configs = {width: _config(width, sizes) for width in sizes.width}
+    if stage and devices != [stage.device]:
+        raise ValueError(f"{stage} runs on the {stage.device.upper()} alone")
+    if "gpu" in devices and (missing := cuda_runtime.what_is_missing()):
+        raise UnsupportedError(missing)
+    sizes = {device: _DEFAULTS[device]._replace(**given_sizes) for device in devices}
+    plans = [
+        (device, dtype, _config(width, its))
+        for device, its in sizes.items()
+        for dtype, width in dict.fromkeys(itertools.product(its.dtype, its.width))
+    ]
     if with_rival:
         rivals.import_first()
     everything, threads = [], CpuParallel().most_threads()
-    for dtype, width in dict.fromkeys(itertools.product(sizes.dtype, sizes.width)):
+    for device, dtype, config in plans:
         report("weights")
-        weights = {name: x.astype(DTYPES[dtype], copy=False) for name, x in random_weights(configs[width], 0).items()}
-        models = Models(configs[width], weights, stage, threads if with_rival else None)
-        for batch in dict.fromkeys(sizes.batch_size):
-            for heat in models.heats(batch, dict.fromkeys(sizes.seq_len)):
-                show(found := _race(heat, dtype, rounds, threads, report))
+        weights = {name: x.astype(DTYPES[dtype], copy=False) for name, x in random_weights(config, 0).items()}
+        try:
+            models = Models(config, weights, device, stage, threads if with_rival else None)
+            for heat in models.heats(dict.fromkeys(sizes[device].batch_size), dict.fromkeys(sizes[device].seq_len)):
+                show(found := _race(heat, device, dtype, rounds, threads, report))
                 everything += found
-    return Run(everything, results.hardware(["cpu"], threads), results.versions(["cpu"]) | rivals.versions())
+        except MemoryError as error:
+            raise ValueError(f"the {device.upper()} ran out of memory; try a smaller batch_size ({error})") from error
+    return Run(everything, results.hardware(devices, threads), results.versions(devices) | rivals.versions())
 
 
 def _config(width: int, sizes: ModelSizes) -> Config:
@@ -70,12 +86,14 @@ def _config(width: int, sizes: ModelSizes) -> Config:
     return Config(vocab_size=BASE.vocab_size, context=context, width=width, layers=BASE.layers, heads=heads)
 
 
-def _race(heat: Heat, dtype: str, rounds: int, threads: int, report: Callable[[str], None]) -> list[Result]:
+def _race(
+    heat: Heat, device: str, dtype: str, rounds: int, threads: int, report: Callable[[str], None]
+) -> list[Result]:
     found, ready = list[Result](), []
     for entry in heat.entries:
         report(f"{heat.label}: {entry.name}")
         sizes = heat.flops, heat.least_bytes
-        found.append(result := Result(entry.name, entry.kind, "cpu", dtype, heat.shape, False, [heat.label], *sizes))
+        found.append(result := Result(entry.name, entry.kind, device, dtype, heat.shape, False, [heat.label], *sizes))
         try:
             result.error, scale = heat.error_of(entry.call())
         except UnsupportedError as error:
@@ -84,33 +102,38 @@ def _race(heat: Heat, dtype: str, rounds: int, threads: int, report: Callable[[s
         result.allowed_error = 3 * found[0].error + 8 * float(ml_dtypes.finfo(DTYPES[dtype]).eps) * scale
         result.checked = entry.kind != "baseline"  # it sets the allowance, so it could not fail
         if entry.kind != "rival":
-            result.extra_bytes = meters.extra_bytes(entry.call, "cpu")
-        if entry.model:
-            result.kernels = _time_layers(entry.model, *entry.call.args)
-        if entry.traffic is not None:
+            result.extra_bytes = meters.extra_bytes(entry.call, device)
+        if entry.timed_by_layer:
+            result.kernels = _time_layers(*entry.timed_by_layer)
+        if entry.traffic is not None and device == "gpu":
+            result.roof = roofs.of_gpu(roofs.best_unit(DTYPES[dtype]), heat.least_bytes + entry.traffic)
+        elif entry.traffic is not None:
             result.roof = roofs.of_cores(threads, sum_dtype(DTYPES[dtype]), heat.least_bytes + entry.traffic)
-        ready.append((result, entry.call, meters.seconds_per_call(entry.call, "cpu")))
+        ready.append((result, entry.call, meters.seconds_per_call(entry.call, device)))
     for number in range(rounds):
         report(f"{heat.label}: round {number + 1} of {rounds}")
         for result, call, estimate in ready:
-            time.sleep(_BLAS_SPINS)
-            result.round_seconds.append(meters.one_round(call, "cpu", estimate) / heat.steps)
+            time.sleep(_BLAS_SPINS * (device == "cpu"))
+            result.round_seconds.append(meters.one_round(call, device, estimate) / heat.steps)
+    meters.release_memory(device)
     return found
 
 
 def _time_layers(model: Transformer, ids: np.ndarray) -> list[KernelTime]:
     """In one forward pass, summed over the blocks."""
-    seconds = defaultdict[str, float](float)
+    watches = defaultdict[str, list[meters.Stopwatch]](list)
 
     def timed(layer: Any, name: str) -> Any:
         def call(*arguments: Any) -> Any:
-            start, result = time.perf_counter(), layer(*arguments)
-            seconds[name] += time.perf_counter() - start
-            return result
+            with meters.Stopwatch(model.device) as watch:
+                watches[name].append(watch)
+                return layer(*arguments)
 
         return call
 
     watched = copy.copy(model)
     watched.blocks = [block._with(timed) for block in model.blocks]
+    if model.device == "gpu":
+        model(ids)  # while this runs, the host gets ahead
     timed(model._vocabulary, "logits")(watched._normalised(ids, model.config.layers))
-    return [KernelTime(*item) for item in seconds.items()]
+    return [KernelTime(name, sum(watch.seconds for watch in its)) for name, its in watches.items()]

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Sequence
 
 from attnkit import cuda_runtime, registry
 from attnkit.arrays import DTYPES
@@ -13,6 +14,7 @@ from attnkit.bench.grids import DECODE, GRIDS
 from attnkit.bench.sweep import Plan, Sizes
 from attnkit.bench.workloads import Workload
 from attnkit.cpu.stages import CpuParallel
+from attnkit.stage_base import Stage
 
 
 def plan(flags: argparse.Namespace) -> Plan:
@@ -21,7 +23,7 @@ def plan(flags: argparse.Namespace) -> Plan:
         rivals.import_first()
     named = [contenders.named(name, flags.threads) for name in stage_names(flags)]
     threads = CpuParallel(threads=flags.threads).most_threads()
-    devices = _devices(flags, named)
+    devices = devices_for(flags, named)
     options = _extras(flags)
     chosen = [
         workload._replace(backward=flags.backward, extras=workload.extras._replace(deterministic=flags.deterministic))
@@ -52,7 +54,7 @@ def stage_names(flags: argparse.Namespace) -> list[str]:
     return [name.strip() for word in flags.stages or () for name in re.split(r",(?!\s*\w+\s*=)", word) if name]
 
 
-def _devices(flags: argparse.Namespace, named: list[Contender]) -> list[str]:
+def devices_for(flags: argparse.Namespace, named: Sequence[Contender | Stage]) -> list[str]:
     of_grid = flags.grid and GRIDS[flags.grid][0].device
     missing = None if "cpu" in (of_grid, flags.device) else cuda_runtime.what_is_missing()
     if flags.grid and flags.device not in (None, "all", of_grid):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from attnkit.arrays import BFLOAT16, Array, as_array
+from attnkit.arrays import BFLOAT16, Array
 from attnkit.bench.workloads import Task
 from attnkit.errors import UnsupportedError
 from attnkit.nn.config import Config
@@ -38,16 +38,9 @@ def versions() -> dict[str, str]:
 
 def prepare(name: str, task: Task, threads: int) -> Callable[..., Any]:
     """A call of the rival on the same memory, which has run once."""
-    try:
-        import torch
-    except ImportError as error:
-        raise UnsupportedError(f"it needs your own install of PyTorch ({error})") from error
-    problem = task.problem
-    if problem.device == "gpu" and not torch.cuda.is_available():
-        raise UnsupportedError("this build of PyTorch has no GPU support")
+    _torch_on((problem := task.problem).device, threads)
     if (problem.causal or not problem.is_plain) and problem.q_len != problem.kv_len:
         raise UnsupportedError("it aligns the queries differently when the lengths differ")
-    torch.set_num_threads(threads)
     try:
         with warnings.catch_warnings(action="ignore"):
             inputs = [_tensor(x).requires_grad_(task.d_out is not None) for x in task.inputs]
@@ -63,38 +56,67 @@ def prepare(name: str, task: Task, threads: int) -> Callable[..., Any]:
 
 
 class Gpt2:
-    """The same model in `transformers`, on the CPU. Without that, each call raises UnsupportedError."""
+    """The same model in `transformers`. Without that, each call raises UnsupportedError."""
 
-    def __init__(self, config: Config, weights: dict[str, Array], threads: int) -> None:
-        self._given = config, weights, threads
+    def __init__(self, config: Config, weights: dict[str, Array], device: str, threads: int) -> None:
+        self._given = config, weights, device, threads
 
     @functools.cached_property
     def _model(self) -> Any:
+        config, weights, device, threads = self._given
+        torch = _torch_on(device, threads)
         try:
-            import torch
             from transformers import GPT2Config, GPT2LMHeadModel
         except ImportError as error:
-            raise UnsupportedError(f"it needs your own install of PyTorch and transformers ({error})") from error
-        config, weights, threads = self._given
-        torch.set_num_threads(threads)
+            raise UnsupportedError(f"it needs your own install of transformers ({error})") from error
         sizes = {
             "n_positions": config.context,
             "n_embd": config.width,
             "n_layer": config.layers,
             "n_head": config.heads,
         }
-        model = GPT2LMHeadModel(GPT2Config(vocab_size=config.vocab_size, eos_token_id=None, bos_token_id=None, **sizes))
+        with torch.device("cuda" if device == "gpu" else "cpu"):
+            model = GPT2LMHeadModel(
+                GPT2Config(vocab_size=config.vocab_size, eos_token_id=None, bos_token_id=None, **sizes)
+            )
         model.to(_tensor(weights["wte.weight"]).dtype).eval().requires_grad_(False)
         model.transformer.load_state_dict({name: _tensor(array) for name, array in weights.items()})
         return model
 
-    def forward(self, ids: Array) -> Array:
-        return as_array("logits", self._model(_tensor(ids), use_cache=False).logits)
+    def layer(self, name: str, *inputs: Array) -> Callable[[], Any]:
+        """That layer of the first block, in PyTorch's own fused functions."""
+        block, torch = self._model.transformer.h[0], sys.modules["torch"]
+        functional, (x, *residual) = torch.nn.functional, map(_tensor, inputs)
 
-    def generate(self, ids: Array, new_tokens: int) -> Array:
-        model, prompt = self._model, _tensor(ids)
+        def attention() -> Any:
+            q, k, v = block.attn.c_attn(x).unflatten(2, (3, block.attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
+            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+            return block.attn.c_proj(out.transpose(1, 2).flatten(2))
+
+        return {
+            "layer_norm": lambda: (block.ln_1(total := x + residual[0]), total) if residual else block.ln_1(x),
+            "attention": attention,
+            "mlp": lambda: block.mlp.c_proj(functional.gelu(block.mlp.c_fc(x), approximate="tanh")),
+        }[name]
+
+    def forward(self, ids: Array) -> Any:
+        return self._model(_tensor(ids).to(self._model.device), use_cache=False).logits
+
+    def generate(self, ids: Array, new_tokens: int) -> Any:
+        model, prompt = self._model, _tensor(ids).to(self._model.device)
         mask = prompt.new_ones(prompt.shape)
-        return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False).numpy()
+        return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False)
+
+
+def _torch_on(device: str, threads: int) -> Any:
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedError(f"it needs your own install of PyTorch ({error})") from error
+    if device == "gpu" and not torch.cuda.is_available():
+        raise UnsupportedError("this build of PyTorch has no GPU support")
+    torch.set_num_threads(threads)
+    return torch
 
 
 def _tensor(array: Array) -> Any:

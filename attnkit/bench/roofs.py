@@ -13,7 +13,7 @@ from attnkit.bench.results import KernelTime, Roof
 from attnkit.bench.workloads import Task
 from attnkit.cpu.stages import CpuParallel, CpuSimd, CpuStage
 from attnkit.errors import UnsupportedError
-from attnkit.problem import MAX_DECODED_QUERIES
+from attnkit.problem import MAX_DECODED_QUERIES, sum_dtype
 
 _ROUNDS = 3
 _UNIT_NAMES = {"float32": "float32 cores", "float64": "float64 cores", "mma": "mma.sync", "wgmma": "wgmma"}
@@ -25,20 +25,21 @@ def measure(contender: Contender, task: Task, call: meters.Call, least_bytes: in
     if problem.device == "cpu":
         return _on_cpu(contender, task, least_bytes), []
     launches, times = _time_kernels(call)
-    unit, parts = _best_unit(task, contender), 1
+    # For kernels that cannot be seen from here. The baseline computes 16-bit inputs in float32.
+    unit, parts = best_unit(problem.sum_dtype if contender.kind == "baseline" else problem.dtype), 1
     if launches:
         longest = launches[max(range(len(times)), key=lambda i: times[i].seconds)].kernel.program
         ptx = cuda_compiler.build(longest).ptx
         unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else problem.sum_dtype.name
         parts = 3 if unit == "mma" and problem.dtype.itemsize == 4 else 1  # float32 takes three 16-bit products
-    roof = Roof(
-        _UNIT_NAMES[unit] + " / 3" * (parts > 1),
-        gpu_ceilings.flops_per_second(problem.gpu_id, unit) / parts,
-        gpu_ceilings.bytes_per_second(problem.gpu_id),
-        modelled_bytes(contender, task, least_bytes),
-        _seconds_to_queue(call),
-    )
-    return roof, times
+    roof = of_gpu(unit, modelled_bytes(contender, task, least_bytes), parts)
+    return roof._replace(overhead_seconds=_seconds_to_queue(call)), times
+
+
+def of_gpu(unit: str, traffic_bytes: int, parts: int = 1) -> Roof:
+    gpu_id = cuda_runtime.current_gpu_id()
+    rates = gpu_ceilings.flops_per_second(gpu_id, unit) / parts, gpu_ceilings.bytes_per_second(gpu_id)
+    return Roof(_UNIT_NAMES[unit] + f" / {parts}" * (parts > 1), *rates, traffic_bytes, 0.0)
 
 
 def modelled_bytes(contender: Contender, task: Task, least_bytes: int) -> int:
@@ -49,11 +50,10 @@ def modelled_bytes(contender: Contender, task: Task, least_bytes: int) -> int:
     return least_bytes + traffic.beyond_least(contender, task, tiles.get("block_q"), workers)
 
 
-def _best_unit(task: Task, contender: Contender) -> str:
-    """For kernels that cannot be seen from here. The baseline computes 16-bit inputs in float32."""
-    capability, size = cuda_runtime.current_gpu().capability, task.problem.dtype.itemsize
-    if contender.kind == "baseline" or capability < 80 or size > 2:
-        return task.problem.sum_dtype.name
+def best_unit(dtype: np.dtype) -> str:
+    capability = cuda_runtime.current_gpu().capability
+    if capability < 80 or dtype.itemsize > 2:
+        return sum_dtype(dtype).name
     return "wgmma" if capability == 90 else "mma"
 
 
@@ -61,11 +61,9 @@ def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTi
     cuda, rounds = cuda_runtime.cupy().cuda, list[list[Any]]()
 
     def timed(each: launch.Launch) -> None:
-        before, after = cuda.Event(), cuda.Event()
-        before.record()
-        each.start()
-        after.record()
-        rounds[-1].append((each, before, after))
+        with meters.Stopwatch("gpu") as watch:
+            each.start()
+        rounds[-1].append((each, watch))
 
     for _ in range(_ROUNDS):
         rounds.append([])
@@ -74,10 +72,10 @@ def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTi
             call()
         cuda.get_current_stream().synchronize()
     times = [
-        KernelTime(marks[0][0].kernel.name, statistics.median(cuda.get_elapsed_time(*x[1:]) for x in marks) / 1000)
+        KernelTime(marks[0][0].kernel.name, statistics.median(watch.seconds for _, watch in marks))
         for marks in zip(*rounds, strict=False)
     ]
-    return [each for each, _, _ in rounds[0]], times
+    return [each for each, _ in rounds[0]], times
 
 
 def _seconds_to_queue(call: meters.Call) -> float:

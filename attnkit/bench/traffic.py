@@ -15,8 +15,7 @@ _RESIDENT_THREADS, _WARP = 2048, 32  # gpu.naive gives a row a thread, and gpu.t
 def beyond_least(contender: Contender, task: Task, block_q: int | None, workers: int) -> int:
     """`workers` tiles of `block_q` queries are in flight at once."""
     problem, stage = task.problem, contender.stage
-    # A line that both halves of a large GPU read is held twice in its L2.
-    cache = cuda_runtime.current_gpu().l2_bytes // 2 if problem.device == "gpu" else _CPU_CACHE_BYTES
+    cache = _cache_bytes(problem.device)
     head_scores = problem.q_len * problem.kv_len * problem.sum_dtype.itemsize
     scores = problem.batch * problem.heads * head_scores
     if isinstance(stage, CpuNaive):  # one head at a time: written, changed in place, and read
@@ -32,9 +31,14 @@ def beyond_least(contender: Contender, task: Task, block_q: int | None, workers:
     return _rereading(problem, block_q, workers, cache) if block_q else 0
 
 
-def of_passes(passes: list[tuple[int, int]]) -> int:
-    """On the CPU, for so many passes over each array of so many bytes."""
-    return sum(count * size for count, size in passes if size > _CPU_CACHE_BYTES)
+def of_passes(passes: list[tuple[int, int]], device: str) -> int:
+    """For so many passes over each array of so many bytes."""
+    return sum(count * size for count, size in passes if size > _cache_bytes(device))
+
+
+def _cache_bytes(device: str) -> int:
+    """A line that both halves of a large GPU read is held twice in its L2."""
+    return cuda_runtime.current_gpu().l2_bytes // 2 if device == "gpu" else _CPU_CACHE_BYTES
 
 
 def _rereading(problem: Problem, block_q: int, workers: int, cache: int) -> int:

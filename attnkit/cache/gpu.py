@@ -58,8 +58,9 @@ def _launches(dtypes: Any, ledger: Any, batch: Any, table: Any, transfers: Any) 
     cuda_compiler.build_together(claiming, writing)
     (_, (_, _, packed, _), count, rows), kv_heads = batch, table[-1]
     per_head = max(1, ceil_div(rows, _TOKENS_PER_BLOCK * (count if packed else 1)))
-    claim = launch.Kernel(claiming, "claim", (LEDGER, BATCH))
-    write = launch.Kernel(writing, "write_tokens", (LEDGER, BATCH, PAGE_TABLE, _TRANSFER, _TRANSFER, _INTEGER))
+    claim = launch.Kernel(claiming, "claim", (LEDGER, BATCH), starts_early=True)
+    parameters = LEDGER, BATCH, PAGE_TABLE, _TRANSFER, _TRANSFER, _INTEGER
+    write = launch.Kernel(writing, "write_tokens", parameters, starts_early=True)
     return [
         claim.bind(1, (_CLAIM_THREADS,), ledger, batch),
         write.bind(count * kv_heads * per_head, (_WRITE_THREADS,), ledger, batch, table, *transfers, per_head),

@@ -150,12 +150,9 @@ class KVCache:
 
     def read(self, sequence: int) -> tuple[Array, Array]:
         """Copies of the keys and values that a sequence still holds, as `attend` sees them: (kv_heads, tokens, dim)."""
-        sequence, store = self._sequence("sequence", sequence), self._store
-        with cuda_runtime.using(self._gpu_id):
-            length = int(store.known().lengths[sequence])
-            pages = store.ledger.table[sequence, : ceil_div(length, store.limits.page_size)]
-            k, v = (pool.read(pages, length, self._dtype) for pool in store.pools)
-        return k, v
+        sequence = self._sequence("sequence", sequence)
+        k, v = self._read_together(slice(sequence, sequence + 1))
+        return k[0], v[0]
 
     def truncate(self, sequence: int, length: int) -> None:
         """Keep a sequence's first `length` tokens."""
@@ -172,6 +169,15 @@ class KVCache:
         """Make the empty sequence `target` a copy of `source`. They share its whole pages."""
         source, target = self._sequence("source", source), self._sequence("target", target)
         self._edit(lambda ledger: ledger.fork(source, target, self._store.limits))
+
+    def _read_together(self, sequences: slice) -> list[Array]:
+        store = self._store
+        with cuda_runtime.using(self._gpu_id):
+            length, *others = set(store.known().lengths[sequences].tolist())
+            if others:
+                raise ValueError("plain attention needs the sequences of its cache to have one length")
+            pages = store.ledger.table[sequences, : ceil_div(length, store.limits.page_size)]
+            return [pool.read(pages, length, self._dtype) for pool in store.pools]
 
     def _edit(self, edit: Callable[[Ledger], PageCopy]) -> None:
         with cuda_runtime.using(self._gpu_id), self._store.editing() as ledger:

@@ -44,13 +44,13 @@ class Pool(NamedTuple):
             self.scales[pages, :, rows] = scales
 
     def read(self, pages: Array, length: int, dtype: np.dtype) -> Array:
-        """As (kv_heads, length, columns)."""
+        """As (sequences, kv_heads, length, columns), from each one's row of pages."""
         found = self.pages[pages]
         if self.scales is not None:
             with np.errstate(invalid="ignore", over="ignore"):
                 found = (found.astype(np.float32) * self.scales[pages][..., None]).astype(dtype)
-        count, heads, page_size, columns = found.shape
-        return found.swapaxes(0, 1).reshape(heads, count * page_size, columns)[:, :length]
+        sequences, count, heads, page_size, columns = found.shape
+        return found.swapaxes(1, 2).reshape(sequences, heads, count * page_size, columns)[:, :, :length]
 
     def copy_page(self, source: int, target: int) -> None:
         for array in (self.storage, self.scales):

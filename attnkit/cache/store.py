@@ -32,6 +32,9 @@ class HostStore:
     def editing(self) -> Iterator[Ledger]:
         yield self.ledger
 
+    def clear(self) -> None:
+        self._replace(Ledger.empty(self.ledger.starts.size, self.ledger.holders.size, self.limits))
+
     def select(self, targets: np.ndarray, *per_sequence: Array) -> list[Array]:
         return [array[targets] for array in per_sequence]
 
@@ -47,6 +50,9 @@ class HostStore:
         column, slot = np.divmod(ledger.lengths[sequence] - counts[entry] + token, self.limits.page_size)
         for pool, values in zip(self.pools, encoded, strict=True):
             pool.write(ledger.table[sequence, column], slot, *values)
+
+    def _replace(self, ledger: Ledger) -> None:
+        self.ledger = ledger
 
 
 class GpuStore(HostStore):
@@ -74,9 +80,7 @@ class GpuStore(HostStore):
     def editing(self) -> Iterator[Ledger]:
         copy = Ledger(*map(self.download, self.ledger))
         yield copy
-        for array, values in zip(self.ledger, copy, strict=True):
-            array.set(values)
-        self._remember(copy)
+        self._replace(copy)
 
     def select(self, targets: np.ndarray, *per_sequence: Array) -> list[Array]:
         indices = staging.contiguous(targets, np.int64)
@@ -99,6 +103,11 @@ class GpuStore(HostStore):
             after.claim(change, self.limits)  # a rehearsal, which raises if the cache is full
             gpu.append(self.ledger, self.limits, self.pools, targets, tokens)
             self._remember(after)
+
+    def _replace(self, ledger: Ledger) -> None:
+        for array, values in zip(self.ledger, ledger, strict=True):
+            array.set(values)
+        self._remember(ledger)
 
     def _remember(self, ledger: Ledger) -> None:
         """From here on, the count of free pages that the host keeps may be too low."""

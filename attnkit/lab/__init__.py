@@ -12,7 +12,7 @@ from typing import Any
 from attnkit.arrays import Array
 from attnkit.bench import model, storage
 from attnkit.bench.run import Run
-from attnkit.checks import check_flag, check_integer
+from attnkit.checks import check_device, check_flag, check_integer
 from attnkit.display import FilePath
 from attnkit.lab import inspection, maps, nsight, planning, tuner
 from attnkit.own import copies, loading
@@ -83,17 +83,20 @@ def compare(
     return planning.plan(stages, num_runs, time_limit, **workload).run()
 
 
-def compare_model(*, stage: StageLike | None = None, rivals: bool = False, num_runs: int = 5, **sizes: Any) -> Run:
+def compare_model(
+    *, stage: StageLike | None = None, device: str | None = None, rivals: bool = False, num_runs: int = 5, **sizes: Any
+) -> Run:
     """Times a transformer of GPT-2's shape: its layers, its forward pass as each is optimised, and generation.
 
     The sizes are `seq_len`, `batch_size`, `width` and `dtype`, each one value or a list. With `rivals`, your own
-    install of `transformers` runs too.
+    install of `transformers` runs too. The `device` is the stage's, or else the CPU.
     """
     checked = planning.take_sizes(model.ModelSizes._fields, sizes)
     if sizes:
         raise TypeError(f"compare_model has no size {min(sizes)!r}; it has {', '.join(model.ModelSizes._fields)}")
     chosen, rounds = None if stage is None else loading.resolve(stage), check_integer("num_runs", num_runs, 1, 10**6)
-    return model.run(model.ModelSizes(**checked), chosen, check_flag("rivals", rivals), rounds)
+    check_device(device := device or (chosen.device if chosen else "cpu"))
+    return model.run([device], checked, chosen, check_flag("rivals", rivals), rounds)
 
 
 def load(path: FilePath) -> Run:

@@ -20,6 +20,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--top_k", "--top-k", type=int, metavar="K", help="sample among the likeliest K")
     parser.add_argument("--seed", type=int)
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
     given = parser.parse_args(arguments)
     try:
         print(_generate(given))
@@ -38,7 +39,7 @@ def _generate(given: argparse.Namespace) -> str:
         raise ValueError(f"cannot read {path}: {error}") from error
     prompt = list(tokenizer.encode(given.prompt).ids)
     sampling = {name: getattr(given, name) for name in ("temperature", "top_k", "seed")}
-    tokens = gpt2.load_gpt2(given.model, dtype=given.dtype).generate([prompt], given.new_tokens, **sampling)
+    tokens = gpt2.load_gpt2(given.model, given.device, given.dtype).generate([prompt], given.new_tokens, **sampling)
     return given.prompt + tokenizer.decode(tokens[0, len(prompt) :].tolist(), skip_special_tokens=False).split(_END)[0]
 
 

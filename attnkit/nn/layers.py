@@ -1,4 +1,4 @@
-"""The layers of a transformer. Each runs fused, or with `plain=True` as one would write it in NumPy."""
+"""The layers of a transformer. Each runs fused, or with `plain=True` as one would write it in NumPy or CuPy."""
 
 import functools
 from collections.abc import Callable
@@ -6,47 +6,54 @@ from typing import Any
 
 import numpy as np
 
-from attnkit import api, arrays, registry
+from attnkit import api, arrays, cuda_runtime, launch, registry
 from attnkit.arrays import Array
 from attnkit.cache.kv_cache import KVCache
 from attnkit.checks import check_flag, check_floating, check_like
-from attnkit.errors import UnsupportedError
+from attnkit.gpu import layer_norm as gpu_layer_norm
+from attnkit.gpu import staging
 from attnkit.nn import plain as plainly
 from attnkit.nn.config import check_eps, check_gelu, check_heads
-from attnkit.nn.linear import Linear
+from attnkit.nn.linear import Linear, linear_for
 from attnkit.problem import sum_dtype
 from attnkit.stage_base import Stage
 
-CPU_ONLY = "attnkit.nn runs only on the CPU in this release"
-
 
 class Layer:
-    """Its dtype and width are those of its first weight. 16-bit inputs are computed in float32."""
+    """Its dtype, device and width are those of its first weight. The CPU computes 16-bit inputs in float32."""
 
     def __init__(self, name: str, first: Array, axes: int, plain: bool) -> None:
         first = arrays.as_array(name, first)
-        if arrays.device_of(first) != "cpu":
-            raise UnsupportedError(CPU_ONLY)
         check_floating(name, first.dtype)
         if first.ndim != axes or not first.size:
             raise ValueError(f"{name} must be a {('vector', 'matrix')[axes - 1]} that is not empty, got {first.shape}")
         self._dtype, self._shape, self._plain = first.dtype, first.shape, check_flag("plain", plain)
+        self._gpu_id = arrays.gpu_of(first)
+
+    @property
+    def _fits_a_graph(self) -> bool:
+        return not self._plain
 
     def _checked(self, name: str, value: Array, *shape: int) -> Array:
         """With no shape, it may have any whose last axis is the layer's width."""
         array = arrays.as_array(name, value)
-        check_like(name, array.dtype, arrays.gpu_of(array), "the layer", self._dtype, None)
+        check_like(name, array.dtype, arrays.gpu_of(array), "the layer", self._dtype, self._gpu_id)
         if array.shape != shape if shape else array.shape[-1:] != self._shape[:1]:
             raise ValueError(f"{name} must have shape {shape or f'(..., {self._shape[0]})'}, got {array.shape}")
         return array
 
     def _linear(self, which: str, weight: Array, bias: Array, inputs: int, outputs: int) -> Linear:
-        return Linear(
-            self._checked(f"weight_{which}", weight, inputs, outputs), self._checked(f"bias_{which}", bias, outputs)
-        )
+        weight = self._checked(f"weight_{which}", weight, inputs, outputs)
+        with cuda_runtime.using(self._gpu_id):
+            return linear_for(weight, self._checked(f"bias_{which}", bias, outputs))
 
-    def _widened(self, name: str, value: Array, *shape: int) -> Array:
-        return np.require(self._checked(name, value, *shape), sum_dtype(self._dtype), ["C", "A"])
+    def _taken(self, name: str, value: Array, *shape: int) -> Array:
+        """Checked, and laid out as the kernels read it."""
+        array = self._checked(name, value, *shape)
+        if self._gpu_id is None:
+            return np.require(array, sum_dtype(self._dtype), ["C", "A"])
+        array = staging.contiguous(array, self._dtype)
+        return staging.plain_copy(array) if array.data.ptr % 16 else array
 
     def _rounded(self, array: Array) -> Array:
         return array.astype(self._dtype, copy=False)
@@ -55,21 +62,26 @@ class Layer:
 class LayerNorm(Layer):
     def __init__(self, weight: Array, bias: Array, *, eps: float = 1e-5, plain: bool = False) -> None:
         super().__init__("weight", weight, 1, plain)
-        self._weight = self._widened("weight", weight, *self._shape).copy()
-        self._bias, self._eps = self._widened("bias", bias, *self._shape).copy(), check_eps(eps)
+        with cuda_runtime.using(self._gpu_id):
+            self._weight = self._taken("weight", weight, *self._shape).astype(sum_dtype(self._dtype))
+            self._bias, self._eps = self._taken("bias", bias, *self._shape).astype(self._weight.dtype), check_eps(eps)
 
     def __call__(self, x: Array, residual: Array | None = None) -> Any:
         """`x` normalised along its last axis. With a residual, the same of `x + residual`, and then that sum."""
+        with cuda_runtime.using(self._gpu_id):
+            x = self._taken("x", x)
+            added = None if residual is None else self._taken("residual", residual, *x.shape)
+            out, total = self._kernel()(x, added, self._weight, self._bias, self._eps)
+            return self._rounded(out) if added is None else (self._rounded(out), self._rounded(total))
+
+    def _kernel(self) -> Callable[..., tuple[Array, Array]]:
+        if self._plain:
+            return plainly.layer_norm
+        if self._gpu_id is not None:
+            return gpu_layer_norm.apply
         from attnkit.cpu import layer_norm  # it imports Numba
 
-        x = self._widened("x", x)
-        added = None if residual is None else self._widened("residual", residual, *x.shape)
-        if self._plain:
-            total = x if added is None else x + added
-            out = plainly.layer_norm(total, self._weight, self._bias, self._eps)
-        else:
-            out, total = layer_norm.apply(x, added, self._weight, self._bias, self._eps)
-        return self._rounded(out) if added is None else (self._rounded(out), self._rounded(total))
+        return layer_norm.apply
 
 
 class MLP(Layer):
@@ -91,7 +103,8 @@ class MLP(Layer):
         self._out = self._linear("out", weight_out, bias_out, hidden, width)
 
     def __call__(self, x: Array) -> Array:
-        return self._rounded(self._out(self._in(self._widened("x", x), self._plain, self._gelu), self._plain))
+        with cuda_runtime.using(self._gpu_id):
+            return self._rounded(self._out(self._in(self._taken("x", x), self._plain, self._gelu), self._plain))
 
 
 class MultiHeadAttention(Layer):
@@ -124,11 +137,29 @@ class MultiHeadAttention(Layer):
             raise TypeError(f"{min(taken)} is the layer's to choose")
         self._options = {"stage": stage and registry.stage(stage), "causal": check_flag("causal", causal), **options}
 
+    @property
+    def _fits_a_graph(self) -> bool:
+        """A large mask or bias may have to be copied from the host."""
+        return not self._plain and self._options.get("mask") is self._options.get("bias") is None
+
+    @property
+    def _may_change(self) -> bool:
+        stage = self._options["stage"]
+        return bool(self._options.keys() - {"stage", "causal"} or (stage and stage.is_own))
+
     def __call__(self, x: Array, cache: KVCache | None = None) -> Array:
         """`x` is (batch, length, width). With a cache, its tokens are appended, and attend to all that are there."""
-        q, k, v = self._project(x)
-        batch, heads, length, dim = q.shape
-        out, attend = np.empty((batch, length, heads, dim), q.dtype), functools.partial(api.attention, q, k, v)
+        with cuda_runtime.using(self._gpu_id):
+            return self._rounded(self._out(self._attend(*self._project(x), cache), self._plain))
+
+    def qkv(self, x: Array) -> tuple[Array, ...]:
+        """What it attends with, each (batch, heads, length, dim)."""
+        with cuda_runtime.using(self._gpu_id):
+            return tuple(each.astype(self._dtype, order="C") for each in self._project(x))
+
+    def _attend(self, q: Array, k: Array, v: Array, cache: KVCache | None) -> Array:
+        (batch, heads, length, dim), attend = q.shape, functools.partial(api.attention, q, k, v)
+        out = (np.empty if self._gpu_id is None else launch.scratch)((batch, length, heads, dim), q.dtype)
         if cache is not None:
             cache.append(k, v)
             attend = functools.partial(cache.attend, q)
@@ -136,19 +167,16 @@ class MultiHeadAttention(Layer):
             attend(out=out.swapaxes(1, 2), **self._options)
         elif out.size:
             if cache is not None:
-                k, v = map(np.stack, zip(*map(cache.read, range(batch)), strict=True))
+                k, v = cache._read_together(slice(None))
             out[...] = plainly.attention(q, k, v, self._options["causal"]).swapaxes(1, 2)
-        return self._rounded(self._out(out.reshape(batch, length, heads * dim), self._plain))
+        return out.reshape(batch, length, heads * dim)
 
-    def qkv(self, x: Array) -> tuple[Array, ...]:
-        """What it attends with, each (batch, heads, length, dim)."""
-        return tuple(each.astype(self._dtype, order="C") for each in self._project(x))
-
-    def _project(self, x: Array) -> Array:
-        if (x := self._widened("x", x)).ndim != 3:
+    def _project(self, x: Array) -> tuple[Array, Array, Array]:
+        if (x := self._taken("x", x)).ndim != 3:
             raise ValueError(f"x must be (batch, length, width), got shape {x.shape}")
         parts = self._qkv(x, self._plain).reshape(*x.shape[:2], 3, self._heads, x.shape[2] // self._heads)
-        return parts.transpose(2, 0, 3, 1, 4)
+        parts = parts.transpose(2, 0, 3, 1, 4)
+        return parts[0], parts[1], parts[2]
 
 
 class Vocabulary(Layer):
@@ -156,10 +184,10 @@ class Vocabulary(Layer):
 
     def __init__(self, weight: Array) -> None:
         super().__init__("weight", weight, 2, False)
-        self._matrix = Linear(weight, np.zeros(weight.shape[1]))
+        self._matrix = linear_for(weight, np.zeros_like(weight[0]))
 
     def __call__(self, x: Array) -> Array:
-        return self._rounded(self._matrix(self._widened("x", x), self._plain))
+        return self._rounded(self._matrix(self._taken("x", x), self._plain))
 
     def embed(self, ids: Array) -> Array:
         return self._rounded(self._matrix.columns(ids))
@@ -172,12 +200,16 @@ class Block:
         self.norm_1, self.attention, self.norm_2, self.mlp = norm_1, attention, norm_2, mlp
 
     def __call__(self, x: Array, cache: KVCache | None = None) -> Array:
-        return np.add(*self._step(x, self.norm_1(x), cache))
+        with cuda_runtime.using(self.norm_1._gpu_id):
+            return np.add(*self._step(x, self.norm_1(x), cache))
+
+    @property
+    def _layers(self) -> tuple[Layer, ...]:
+        return self.norm_1, self.attention, self.norm_2, self.mlp
 
     def _with(self, changed: Callable[[Any, str], Any]) -> "Block":
         """Of `changed(layer, kind)` for each layer."""
-        layers = self.norm_1, self.attention, self.norm_2, self.mlp
-        return Block(*map(changed, layers, ("layer_norm", "attention", "layer_norm", "mlp")))
+        return Block(*map(changed, self._layers, ("layer_norm", "attention", "layer_norm", "mlp")))
 
     def _step(self, x: Array, normalised: Array, cache: KVCache | None) -> tuple[Array, Array]:
         """Its result as two terms, so that the next LayerNorm can add them as it reads them."""

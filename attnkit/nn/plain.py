@@ -23,12 +23,20 @@ def attention(q: Array, k: Array, v: Array, causal: bool) -> Array:
     return (weights @ v / weights.sum(axis=-1, keepdims=True)).astype(dtype, copy=False)
 
 
-def layer_norm(x: Array, weight: Array, bias: Array, eps: float) -> Array:
+def layer_norm(x: Array, residual: Array | None, weight: Array, bias: Array, eps: float) -> tuple[Array, Array]:
+    x = x.astype(weight.dtype, copy=False)
+    x = x if residual is None else x + residual.astype(x.dtype, copy=False)
     centred = x - x.mean(-1, keepdims=True)
-    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + eps) * weight + bias
+    return centred / np.sqrt((centred * centred).mean(-1, keepdims=True) + eps) * weight + bias, x
 
 
-def gelu(x: Array, exact: bool) -> Array:
+def bias_and_gelu(product: Array, bias: Array, form: str | None) -> Array:
+    x = product.astype(bias.dtype, copy=False)
+    x += bias
+    return (_gelu(x, form == "exact") if form else x).astype(product.dtype, copy=False)
+
+
+def _gelu(x: Array, exact: bool) -> Array:
     if exact:
         return 0.5 * x * (1 + scipy.special.erf(x / math.sqrt(2)))
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from attnkit import arrays
+from attnkit import arrays, cuda_runtime
 from attnkit.arrays import DTYPES, Array
 from attnkit.cache.kv_cache import KVCache
 from attnkit.checks import check_device, check_flag, check_floating, check_integer, check_range
 from attnkit.errors import UnsupportedError
-from attnkit.nn import sampling
+from attnkit.nn import generation, sampling
 from attnkit.nn.config import Config, random_weights, weight_shapes
-from attnkit.nn.layers import CPU_ONLY, MLP, Block, LayerNorm, MultiHeadAttention, Vocabulary
+from attnkit.nn.layers import MLP, Block, LayerNorm, MultiHeadAttention, Vocabulary
 from attnkit.problem import sum_dtype
 from attnkit.stage_base import Stage
 
@@ -21,7 +21,10 @@ PARTS = ("attention", "layer_norm", "mlp")
 
 
 class Transformer:
-    """`weights` are under GPT-2's names. Without them, they are drawn at random from `seed`."""
+    """`weights` are under GPT-2's names. Without them, they are drawn at random from `seed`.
+
+    With `device="gpu"` it lies on the current GPU, and gives CuPy arrays.
+    """
 
     def __init__(
         self,
@@ -36,7 +39,8 @@ class Transformer:
             raise TypeError(f"config must be an attnkit.nn.Config, got {type(config).__name__}")
         self.config, self.device, self.dtype = config, device, check_placement(device, dtype)
         given = random_weights(config, check_integer("seed", seed, 0, 2**64 - 1)) if weights is None else weights
-        checked = {name: _weight(given, name, x, self.dtype) for name, x in weight_shapes(config).items()}
+        move = arrays.library(device).asarray
+        checked = {name: move(_weight(given, name, x, self.dtype)) for name, x in weight_shapes(config).items()}
 
         def of(*names: str) -> list[Array]:
             return [checked[f"{name}.{kind}"] for name in names for kind in ("weight", "bias")]
@@ -52,6 +56,8 @@ class Transformer:
         ]
         self._final_norm = LayerNorm(*of("ln_f"), eps=config.eps)
         self._vocabulary, self._places = Vocabulary(checked["wte.weight"].T), checked["wpe.weight"].copy()
+        self._gpu_id = arrays.gpu_of(self._places)
+        self._working_dtype = sum_dtype(self.dtype) if device == "cpu" else self.dtype  # of its q, k and v
 
     def __repr__(self) -> str:
         return f"Transformer({self.config}, device={self.device!r}, dtype={self.dtype.name!r})"
@@ -81,12 +87,14 @@ class Transformer:
 
     def __call__(self, ids: Any) -> Array:
         """The logits, (batch, length, vocab_size), for (batch, length) integers."""
-        return self._vocabulary(self._normalised(self._check_ids(ids), self.config.layers))
+        with cuda_runtime.using(self._gpu_id):
+            return self._vocabulary(self._normalised(self._check_ids(ids), self.config.layers))
 
     def qkv(self, ids: Any, layer: int) -> tuple[Array, ...]:
         """What that layer attends with, each (batch, heads, length, dim)."""
         layer = check_integer("layer", layer, -self.config.layers, self.config.layers - 1) % self.config.layers
-        return self.blocks[layer].attention.qkv(self._normalised(self._check_ids(ids), layer))
+        with cuda_runtime.using(self._gpu_id):
+            return self.blocks[layer].attention.qkv(self._normalised(self._check_ids(ids), layer))
 
     def generate(
         self,
@@ -104,27 +112,23 @@ class Transformer:
         sequence again, which suits a stage that cannot read a `KVCache`.
         """
         ids, config = self._check_ids(ids), self.config
-        (batch, length), new_tokens = ids.shape, check_integer("new_tokens", new_tokens, 0, 2**31)
+        length, new_tokens = ids.shape[1], check_integer("new_tokens", new_tokens, 0, 2**31)
         if length + new_tokens > config.context:
             raise ValueError(
                 f"a prompt of {length} and {new_tokens} new tokens would pass the context, {config.context}"
             )
-        choose, caches, seen = sampling.chooser(temperature, top_k, seed), None, 0
-        if check_flag("use_cache", use_cache):
-            sizes = batch, config.heads, config.width // config.heads, length + new_tokens
-            caches = [KVCache(*sizes, dtype=sum_dtype(self.dtype)) for _ in self.blocks]
-        tokens = np.pad(ids, [(0, 0), (0, new_tokens)])
-        for end in range(length, length + new_tokens):
-            last = self._normalised(tokens[:, seen:end], config.layers, seen, caches)[:, -1]
-            tokens[:, end], seen = choose(self._vocabulary(last)), end if caches else 0
-        return tokens
+        rule, generator = sampling.check(temperature, top_k, seed)
+        with cuda_runtime.using(self._gpu_id):
+            return generation.generate(self, ids, new_tokens, rule, generator, check_flag("use_cache", use_cache))
 
-    def _normalised(self, ids: Array, layers: int, position: int = 0, caches: Sequence[KVCache] | None = None) -> Array:
-        """What the first LayerNorm after that many blocks gives."""
-        norms = [*(block.norm_1 for block in self.blocks), self._final_norm]
-        tokens = self._vocabulary.embed(ids)
-        places = np.broadcast_to(self._places[position : position + ids.shape[1]], tokens.shape)
-        normalised, x = norms[0](tokens, places)
+    def _normalised(
+        self, ids: Array, layers: int, positions: Array | None = None, caches: Sequence[KVCache] = ()
+    ) -> Array:
+        """What the first LayerNorm after that many blocks gives. The positions are 0, 1, 2 and so on by default."""
+        norms, library = [*(block.norm_1 for block in self.blocks), self._final_norm], arrays.library(self.device)
+        if positions is None:
+            positions = library.broadcast_to(library.arange(ids.shape[1]), ids.shape)
+        normalised, x = norms[0](self._vocabulary.embed(library.asarray(ids)), self._places.take(positions, 0))
         for i, block in enumerate(self.blocks[:layers]):
             normalised, x = norms[i + 1](*block._step(x, normalised, caches[i] if caches else None))
         return normalised
@@ -150,8 +154,8 @@ class Transformer:
 
 def check_placement(device: str, dtype: Any) -> np.dtype:
     check_device(device)
-    if device == "gpu":
-        raise UnsupportedError(CPU_ONLY)
+    if device == "gpu" and (missing := cuda_runtime.what_is_missing()):
+        raise UnsupportedError(missing)
     name = dtype if isinstance(dtype, str) or dtype is None else np.dtype(dtype).name
     if name not in DTYPES:
         raise TypeError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")

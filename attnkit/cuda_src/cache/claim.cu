@@ -2,6 +2,7 @@
 // all the sequences or for none. `Ledger.claim` is the same on the host. Macro: THREADS, of its only block.
 #include "cache/ledger.cuh"
 #include "common/shared_memory.cuh"
+#include "ptx/overlap.cuh"
 
 struct Shared {
   u64 wanted;
@@ -29,6 +30,8 @@ struct Change {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void claim(const Ledger ledger, const Batch batch) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   Shared& shared = shared_memory<Shared>();
   auto for_each_change = [&](auto apply) {
     __syncthreads();

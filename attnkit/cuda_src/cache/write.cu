@@ -1,8 +1,9 @@
 // The second half of an append: a warp copies one token of one head to its page. Macros: ELEMENT, STORED, THREADS.
 #include "cache/ledger.cuh"
+#include "common/element.cuh"
 #include "common/reduce.cuh"
+#include "ptx/overlap.cuh"
 
-using Element = ELEMENT;
 using Stored = STORED;
 
 // The keys, or the values.
@@ -37,6 +38,8 @@ INLINE void write_row(Matrix<Stored> to, float* scale_to, Matrix<const Element> 
 extern "C" __global__ __launch_bounds__(THREADS) void write_tokens(const Ledger ledger, const Batch batch,
                                                                    const PageTable table, const Transfer k,
                                                                    const Transfer v, const u32 blocks_per_head) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   if (ledger.status->refused) return;
   constexpr int WARPS = THREADS / WARP;
   const u32 head_index = blockIdx.x / blocks_per_head, entry = head_index / table.kv_heads;

@@ -3,7 +3,7 @@
 // Lane l has rows l / 4 and l / 4 + 8, and in each the columns 2 * (l % 4) and the next, of every 8. So a
 // row is shared by four neighbouring lanes, a quad.
 #pragma once
-#include "common/params.cuh"
+#include "common/element.cuh"
 
 constexpr int QUAD = 4;
 

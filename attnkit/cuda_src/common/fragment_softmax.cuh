@@ -2,6 +2,7 @@
 // exp2 and an add.
 #pragma once
 #include "common/fragment.cuh"
+#include "common/params.cuh"
 #include "common/reduce.cuh"
 
 // What the output so far must be multiplied by, now that the row maxima have grown.

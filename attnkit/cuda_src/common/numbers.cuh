@@ -13,6 +13,7 @@ struct float16 {
   INLINE explicit float16(float x) : bits(ptx::to_float16(x)) {}
   INLINE operator float() const { return ptx::from_float16(bits); }
   static INLINE u32 pair(float low, float high) { return ptx::to_float16_pair(low, high); }
+  static INLINE float2 from_pair(u32 bits) { return ptx::from_float16_pair(bits); }
 };
 
 // The upper half of a float32.
@@ -30,6 +31,7 @@ struct bfloat16 {
   }
   INLINE operator float() const { return __uint_as_float(u32(bits) << 16); }
   static INLINE u32 pair(float low, float high) { return ptx::to_bfloat16_pair(low, high); }
+  static INLINE float2 from_pair(u32 bits) { return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xffff0000)}; }
 };
 
 template <class T> struct Arithmetic {

@@ -3,12 +3,11 @@
 // Macros: ELEMENT, the dtype of q, k and v; OUTPUT, that of the result; BIAS, that of any bias; WORDS;
 // PAGED, true if k and v lie in pages; STORED, their type there, which is ELEMENT or int8.
 #pragma once
+#include "common/element.cuh"
 #include "common/pages.cuh"
 
-using Element = ELEMENT;
 using Output = OUTPUT;
 using Bias = BIAS;
-using Sum = Arithmetic<Element>::type;
 using Stored = STORED;
 constexpr bool QUANTIZED = sizeof(Stored) == 1;
 

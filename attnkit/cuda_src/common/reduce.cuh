@@ -1,13 +1,27 @@
-// Reductions by shuffle, within each aligned group of `Lanes` lanes of a warp. Every lane gets the result.
+// Reductions by shuffle, within each aligned group of `Threads` threads. Every thread gets the result.
 #pragma once
 #include "ptx/basics.cuh"
 
-template <int Lanes, class T> INLINE T max_across(T x) {
-  UNROLL for (int step = 1; step < Lanes; step *= 2) x = fmax(x, __shfl_xor_sync(ALL_LANES, x, step));
-  return x;
+// A group of more than a warp must be the whole block.
+template <int Threads, class T, class Join> INLINE T reduce_across(T x, Join join) {
+  if constexpr (Threads <= WARP) {
+    UNROLL for (int step = 1; step < Threads; step *= 2) x = join(x, __shfl_xor_sync(ALL_LANES, x, step));
+    return x;
+  } else {
+    constexpr int warps = Threads / WARP;  // in capitals, it could meet a setting of a user's kernel
+    __shared__ T of_warps[warps];
+    x = reduce_across<WARP>(x, join);
+    __syncthreads();  // the last reduction has been read
+    if (lane() == 0) of_warps[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return reduce_across<warps>(of_warps[lane() % warps], join);
+  }
 }
 
-template <int Lanes, class T> INLINE T sum_across(T x) {
-  UNROLL for (int step = 1; step < Lanes; step *= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
-  return x;
+template <int Threads, class T> INLINE T max_across(T x) {
+  return reduce_across<Threads>(x, [](T a, T b) { return fmax(a, b); });
+}
+
+template <int Threads, class T> INLINE T sum_across(T x) {
+  return reduce_across<Threads>(x, [](T a, T b) { return a + b; });
 }

@@ -1,6 +1,6 @@
 // A tile in shared memory, laid out for the tensor cores.
 #pragma once
-#include "common/params.cuh"
+#include "common/element.cuh"
 
 constexpr int PANEL_COLUMNS = 64;
 

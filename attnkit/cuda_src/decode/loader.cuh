@@ -3,6 +3,7 @@
 // Finding a row in its page takes a division and a load, which is too much to repeat for each piece of it. So each warp
 // has some of the block's keys, and each lane finds one of them for all.
 #pragma once
+#include "common/params.cuh"
 #include "common/shared_tile.cuh"
 #include "ptx/thread_copies.cuh"
 

@@ -53,6 +53,10 @@ template <class Slot, int Stages> struct Ring {
   INLINE void release_previous() {
     if (ptx::elected()) barriers.freed[(count - 1) % Stages].arrive();
   }
+  // Where every block of the cluster writes part of the slot.
+  template <int Blocks> INLINE void release_previous_in_cluster() {
+    if (lane() < Blocks) barriers.freed[(count - 1) % Stages].arrive_in_block(lane());
+  }
 
   // Readers that load a slot into their own registers. Each thread then signals for itself.
   INLINE Slot take() {

@@ -22,13 +22,13 @@ template <class Tile> INLINE ptx::Descriptor describe(const Tile& tile, int colu
   return ptx::Descriptor(&tile, tile.PANEL_BYTES) + bytes;
 }
 
-// Starts result = a * transpose(b).
+// Starts result = a * transpose(b), or with `adds`, result += that.
 template <int Width, int Depth>
 INLINE void start_product_transposed(Fragment<Width>& result, const SharedTile<WARPGROUP_ROWS, Depth>& a,
-                                     const SharedTile<Width, Depth>& b) {
+                                     const SharedTile<Width, Depth>& b, bool adds = false) {
   ptx::wgmma_begin();
   UNROLL for (int d = 0; d < Depth; d += 16)
-    ptx::Wgmma<Width>::times_transposed(result.registers, describe(a, d), describe(b, d), d > 0);
+    ptx::Wgmma<Width>::times_transposed(result.registers, describe(a, d), describe(b, d), adds || d > 0);
   ptx::wgmma_commit();
 }
 

@@ -23,6 +23,11 @@ struct Barrier {
   INLINE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
+  // At the barrier in the same place in that block of the cluster.
+  INLINE void arrive_in_block(u32 rank) {
+    asm volatile("{ .reg .u32 far; mapa.shared::cluster.u32 far, %0, %1;"
+                 "  mbarrier.arrive.shared::cluster.b64 _, [far]; }" ::"r"(shared_address(this)), "r"(rank) : "memory");
+  }
   INLINE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                  : "memory");
@@ -45,6 +50,12 @@ INLINE void named_wait(int number, int threads) {
 }
 INLINE void named_arrive(int number, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory");
+}
+
+// Waits for all the threads of a cluster. Of what they wrote, only new barriers are then sure to be seen.
+INLINE void sync_cluster() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               ::: "memory");
 }
 
 // The copy engine and wgmma reach shared memory by a path of their own. This shows them ordinary writes.

@@ -15,6 +15,12 @@ template <bool Transpose> INLINE void load_matrices(u32* to, const void* row) {
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)) : "memory");
 }
 
+// The same the other way, from compute capability 9.0.
+INLINE void store_matrices(void* row, const u32* from) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(shared_address(row)), "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3]) : "memory");
+}
+
 // d (16 x 8) += a (16 x 16) * b (16 x 8), of which a lane holds 4 floats, 4 pairs and 2 pairs.
 #define MMA(type)                                                                                  \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                                \

@@ -1,0 +1,146 @@
+// out = activation(x * transpose(weight) + bias) on Hopper's tensor cores, in 16 bits.
+// Macros: BLOCK_COLUMNS; CLUSTER, which is 1 or 2; and those of the headers.
+//
+// It is gpu.hopper's pipeline with one product: a producer has the copy engine fill a ring of tiles, and two consumer
+// warpgroups each sum 64 rows of the block's tile. Two things are new.
+//   Clusters  Two blocks take the same columns. Each loads half of the weights, for both.
+//   Epilogue  GELU takes a third as long as a narrow layer's product. So a finished tile is only rounded and set aside,
+//             and goes through GELU and out to memory, a panel at a time, while the next tile's products run.
+#include "common/shared_memory.cuh"
+#include "hopper/pipeline.cuh"
+#include "hopper/products.cuh"
+#include "layers/activation.cuh"
+#include "ptx/mma.cuh"
+#include "ptx/overlap.cuh"
+#include "ptx/tma.cuh"
+
+constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, PRODUCER_REGISTERS = 24;
+constexpr int BLOCK_ROWS = CONSUMERS * WARPGROUP_ROWS, STEP = PANEL_COLUMNS, PANELS = BLOCK_COLUMNS / PANEL_COLUMNS;
+constexpr int BAND_ROWS = 1024;
+
+struct Slot {
+  SharedTile<WARPGROUP_ROWS, STEP> x[CONSUMERS];
+  SharedTile<BLOCK_COLUMNS, STEP> weight;
+};
+using Panel = SharedTile<16, PANEL_COLUMNS>;  // of a warp's rows
+constexpr int STAGES = 208 * 1024 / sizeof(Slot);
+
+struct Shared {
+  Slot slots[STAGES];
+  Panel outgoing[CONSUMER_WARPS];
+  RingBarriers<STAGES> barriers;
+};
+NEEDS_SHARED_MEMORY(Shared)
+
+struct Corner {
+  int row, column;
+};
+
+struct Sizes {
+  int rows, inputs, outputs;
+
+  // The copy engine reads zeros past an array's edge, so spare steps do no harm.
+  INLINE int steps() const { return max(CONSUMERS * PANELS, ceil_div(inputs, STEP)); }
+
+  // Tiles are numbered down each column of a band, so that those in flight share most of what they read in L2.
+  template <class Visit> INLINE void each_own_tile(Visit visit) const {
+    constexpr u32 BAND = BAND_ROWS / BLOCK_ROWS;
+    const u32 down = ceil_div(rows, CLUSTER * BLOCK_ROWS) * CLUSTER, across = ceil_div(outputs, BLOCK_COLUMNS);
+    NO_UNROLL for (u32 tile = blockIdx.x; tile < down * across; tile += gridDim.x) {
+      const u32 top = tile / (BAND * across) * BAND, height = min(BAND, down - top), in_band = tile - top * across;
+      visit(Corner{int(top + in_band % height) * BLOCK_ROWS, int(in_band / height) * BLOCK_COLUMNS});
+    }
+  }
+};
+
+INLINE void produce(Shared& shared, const Sizes& sizes, const ptx::TensorMap& x, const ptx::TensorMap& weight) {
+  Ring ring(shared.slots, shared.barriers);
+  const int share = blockIdx.x % CLUSTER * (BLOCK_COLUMNS / CLUSTER);
+  sizes.each_own_tile([&](Corner tile) {
+    NO_UNROLL for (int input = 0; input < sizes.steps() * STEP; input += STEP)
+      ring.write([&](Slot& slot, ptx::Barrier& filled) {
+        filled.arrive_expecting(sizeof(slot));
+        ptx::copy_box(slot.x, x, input, tile.row, 0, 0, filled);
+        ptx::copy_box_to_cluster<CLUSTER>(&slot.weight(share, 0), weight, input, tile.column + share, filled);
+      });
+  });
+}
+
+// A warp's part of one panel goes through the activation and shared memory to the copy engine, which clips it.
+INLINE void store_panel(const PackedFragment<BLOCK_COLUMNS>& finished, int panel, Corner at, Panel& outgoing,
+                        const ptx::TensorMap& out) {
+  u32 pairs[PANEL_COLUMNS / 4];
+  UNROLL for (int i = 0; i < PANEL_COLUMNS / 4; ++i) {
+    pairs[i] = finished.registers[panel * PANEL_COLUMNS / 4 + i];
+    const float2 wide = Element::from_pair(pairs[i]);
+    if constexpr (GELU != NONE) pairs[i] = Element::pair(activation(wide.x), activation(wide.y));
+  }
+  ptx::wait_until_boxes_have_left();
+  __syncwarp();
+  UNROLL for (int column = 0; column < PANEL_COLUMNS; column += 16)
+    ptx::store_matrices(&outgoing(lane() % 16, column + lane() / 16 * 8), pairs + column / 4);
+  ptx::publish_to_async_units();
+  __syncwarp();
+  if (ptx::elected()) ptx::store_box(out, at.column + panel * PANEL_COLUMNS, at.row, &outgoing);
+}
+
+INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const ptx::TensorMap& out, int warp) {
+  Ring ring(shared.slots, shared.barriers);
+  Fragment<BLOCK_COLUMNS> sums;
+  PackedFragment<BLOCK_COLUMNS> finished = {};
+  Corner finished_at{-1, 0};
+
+  auto start_step = [&](bool first) {
+    const Slot& slot = ring.wait();
+    start_product_transposed(sums, slot.x[warp / 4], slot.weight, !first);
+    finish_products<1>();
+    if (!first) ring.release_previous_in_cluster<CLUSTER>();
+    ring.advance();
+  };
+  auto store_finished = [&](int panel) {
+    if (finished_at.row >= 0) store_panel(finished, panel, finished_at, shared.outgoing[warp], out);
+  };
+
+  sizes.each_own_tile([&](Corner tile) {
+    UNROLL for (int step = 0; step < CONSUMERS * PANELS; ++step) {
+      start_step(step == 0);
+      if (step % CONSUMERS == warp / 4) store_finished(step / CONSUMERS);  // in turn, as they share the unit for exp
+    }
+    float biases[BLOCK_COLUMNS / QUAD];
+    UNROLL for (int c = 0; c < BLOCK_COLUMNS / QUAD; c += 2) {
+      const float2 two = *reinterpret_cast<const float2*>(bias + tile.column + fragment_column(c));
+      biases[c] = two.x, biases[c + 1] = two.y;
+    }
+    NO_UNROLL for (int step = CONSUMERS * PANELS; step < sizes.steps(); ++step) start_step(false);
+    finish_products<0>(sums);
+    ring.release_previous_in_cluster<CLUSTER>();
+
+    sums.each([&](float& sum, int, int c) { sum += biases[c]; });
+    finished.round_from(sums);
+    finished_at = {tile.row + 16 * warp, tile.column};
+  });
+  UNROLL for (int panel = 0; panel < PANELS; ++panel) store_finished(panel);
+  ptx::wait_until_boxes_have_left();
+}
+
+extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) void
+linear_hopper(const __grid_constant__ ptx::TensorMap x, const __grid_constant__ ptx::TensorMap weight,
+              const __grid_constant__ ptx::TensorMap out, const float* bias, const Sizes sizes) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) {
+    shared.barriers.init(1, CLUSTER * CONSUMER_WARPS);
+    ptx::publish_to_async_units();
+  }
+  ptx::sync_cluster();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  if (const int warp = warp_index(); warp < 4) {
+    ptx::shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0 && ptx::elected()) produce(shared, sizes, x, weight);
+  } else {
+    ptx::grow_registers<consumer_registers(CONSUMERS, PRODUCER_REGISTERS)>();
+    consume(shared, sizes, bias, out, warp - 4);
+  }
+  ptx::sync_cluster();  // the other block may still be signalling this one
+}

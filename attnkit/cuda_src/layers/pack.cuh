@@ -1,0 +1,15 @@
+// Neighbouring elements that a thread moves in one access. Memory is fastest when that is 16 bytes.
+#pragma once
+#include "common/element.cuh"
+
+constexpr int WIDEST_PACK = 16 / sizeof(Element);
+
+template <class T, int Count = WIDEST_PACK> struct alignas(Count * sizeof(T) < 16 ? Count * sizeof(T) : 16) Pack {
+  T at[Count];
+
+  template <class Other> INLINE Pack<Other, Count> as() const {
+    Pack<Other, Count> converted;
+    UNROLL for (int i = 0; i < Count; ++i) converted.at[i] = Other(at[i]);
+    return converted;
+  }
+};
