@@ -33,6 +33,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("lab", "nn"):  # on first use, so that a program that only attends does not import them
+    if name in ("distributed", "lab", "nn"):  # on first use, so that a program that only attends does not import them
         return importlib.import_module(f"attnkit.{name}")
     raise AttributeError(f"module 'attnkit' has no attribute {name!r}")

@@ -10,7 +10,7 @@ from attnkit import api, arrays, cuda_runtime, registry
 from attnkit.arguments import Call, check_call, check_like_lse, check_like_out, check_out, four_axes
 from attnkit.arrays import Array
 from attnkit.checks import check_flag
-from attnkit.learning import Learning, check_wrt
+from attnkit.learning import Learning, Target, check_wrt
 from attnkit.problem import Backward, Operands, Problem
 from attnkit.stage_base import Stage
 from attnkit.variants.table import Mirror, Table
@@ -107,10 +107,17 @@ def _backward(
 ) -> Gradients:
     d_out = four_axes(check_like_out("d_out", d_out, call), call.layout)
     d_lse = None if d_lse is None else _three_axes(check_like_lse("d_lse", d_lse, call))
-    targets, library = check_wrt(wrt, options, problem.gpu_id), arrays.library(problem.device)
+    return by_key(run(stage, call, check_wrt(wrt, options, problem.gpu_id), problem, operands, d_out, d_lse))
+
+
+def run(
+    stage: Stage, call: Call, targets: list[Target], problem: Problem, operands: Operands, d_out: Array, d_lse: Array
+) -> dict[str | Table, Array]:
+    """`d_out` has four axes, and any `d_lse` three."""
+    library = arrays.library(problem.device)
     with cuda_runtime.using(problem.gpu_id), np.errstate(all="ignore"):
         learning = Learning(targets, problem, operands, call.options, problem.deterministic)
-        found = {name: library.empty(shape, problem.dtype) for name, shape in zip("qkv", call.shapes, strict=True)}
+        found: dict[Any, Array] = {x: library.empty(y, problem.dtype) for x, y in zip("qkv", call.shapes, strict=True)}
         d_q, d_k, d_v = (four_axes(gradient, call.layout) for gradient in found.values())
         if problem.is_empty:
             for gradient in found.values():
@@ -118,9 +125,12 @@ def _backward(
         if problem.rows and problem.sequences:
             backward = Backward(d_out, d_lse, d_q, d_k, d_v, learning.d_sinks, learning.totals)
             stage.backward(learning.problem, operands, backward)
-        learned = learning.gradients()
-    found |= {key: value for key, value in learned.items() if isinstance(key, str)}
-    return Gradients(**found, tables={key: value for key, value in learned.items() if isinstance(key, Table)})
+        return {**found, **learning.gradients()}
+
+
+def by_key(found: Mapping[str | Table, Array]) -> Gradients:
+    named = {key: value for key, value in found.items() if isinstance(key, str)}
+    return Gradients(**named, tables={key: value for key, value in found.items() if isinstance(key, Table)})
 
 
 def _three_axes(per_row: Array) -> Array:

@@ -1,6 +1,8 @@
 """Join results over disjoint sets of keys."""
 
-from collections.abc import Callable, Iterable
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,15 +46,8 @@ def merge_vjp(
             heads = lses[0].shape[-2] if first.ndim > 2 else 1
             per_head = library.asarray(check_per_head("sinks", sinks, heads, sums, gpu_id)).astype(sums)
             logs.append(library.broadcast_to(per_head[:, None] if first.ndim > 2 else per_head, lses[0].shape))
-        stacked = library.stack(logs)
-        largest = library.maximum(stacked.max(0), np.finfo(sums).min)  # finite, so that empty rows give no NaN
-        shares = library.exp(stacked - largest)
-        total = shares.sum(0)
-        shares /= library.where(total == 0, sums.type(1), total)
-
-        merged = library.zeros(first.shape, sums)
-        for out, share in zip(outs, shares, strict=False):
-            merged += _beside_out(share, layout)[..., None] * out.astype(sums, copy=False)
+        shares, largest, total = shares_of(logs, [1] * len(logs))
+        merged = weighted_sum(outs, shares, layout)
         result = merged.astype(first.dtype, copy=False), largest + library.log(total)
 
     def backward(d_out: Array, d_lse: Array | None = None) -> MergeGradients:
@@ -78,6 +73,23 @@ def merge_vjp(
             return MergeGradients(of_parts, by_row.sum((0, 2)).astype(check_floats("sinks", sinks, gpu_id).dtype))
 
     return result, backward
+
+
+def shares_of(row_maxes: Sequence[Array], row_sums: Sequence[Any]) -> tuple[list[Array], Array, Array]:
+    """Each part's share of each row, and the `row_max` and `row_sum` of all together."""
+    sums = row_maxes[0].dtype
+    row_max = functools.reduce(np.maximum, row_maxes, np.finfo(sums).min)  # finite, so that empty rows give no NaN
+    weights = [np.exp(its_max - row_max) * its_sum for its_max, its_sum in zip(row_maxes, row_sums, strict=True)]
+    row_sum = functools.reduce(np.add, weights)
+    divisor = row_sum + (row_sum == 0)
+    return [weight / divisor for weight in weights], row_max, row_sum
+
+
+def weighted_sum(outs: Sequence[Array], shares: Sequence[Array], layout: str) -> Array:
+    """A share with no `out` is a sink's."""
+    pairs = zip(outs, shares, strict=False)
+    terms = (_beside_out(share, layout)[..., None] * out.astype(share.dtype, copy=False) for out, share in pairs)
+    return functools.reduce(operator.iadd, terms)
 
 
 def _check_gradient(name: str, value: Any, like: Array) -> Array:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
 from attnkit import cuda_runtime, display, lab
-from attnkit.bench import flags, model, planning, results, storage, tables
+from attnkit.bench import flags, model, on_dask, planning, results, storage, tables
 from attnkit.bench.results import Result
 from attnkit.bench.run import Run
 from attnkit.errors import CompileError, UnsupportedError
@@ -51,6 +51,13 @@ def _model(given: argparse.Namespace, console: Console) -> int:
     devices, stage = planning.devices_for(given, stages), next(iter(stages), None)
     with _progress(console) as report:
         run = model.run(devices, sizes, stage, given.rivals is not None, given.num_runs or 5, report, _shower(console))
+    console.print(*tables.devices(run._device_names()), sep="\n")
+    return _finish(run, given, console)
+
+
+def _distributed(given: argparse.Namespace, console: Console) -> int:
+    with on_dask.plan(given) as plan, _progress(console) as report:
+        run = plan.run(report, _shower(console))
     console.print(*tables.devices(run._device_names()), sep="\n")
     return _finish(run, given, console)
 
@@ -138,6 +145,7 @@ def _tune(given: argparse.Namespace, console: Console) -> int:
 _JOBS = {
     None: _time,
     "model": _model,
+    "distributed": _distributed,
     "load": _load,
     "copy": _copy,
     "matrix": _matrix,

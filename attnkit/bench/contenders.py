@@ -17,7 +17,7 @@ from attnkit.nn import plain
 from attnkit.own import loading
 from attnkit.stage_base import Stage
 
-_of_inputs = operator.attrgetter("q", "k", "v")
+of_inputs = operator.attrgetter("q", "k", "v")
 
 
 class Contender(NamedTuple):
@@ -29,6 +29,7 @@ class Contender(NamedTuple):
     attends: bool = True
     stage: Stage | None = None
     threads: int | None = None  # of a rival
+    runs_here: bool = True  # in this thread, where its memory and its kernels can be watched
 
     def enters(self, workload: Workload) -> bool:
         return self.device == workload.device and (self.kind == "stage" or not workload.cached)
@@ -60,7 +61,7 @@ def from_stage(stage: Stage) -> Contender:
         if task.d_out is None:
             return functools.partial(attnkit.attention, *task.inputs, stage=stage, **task.options)
         _, backward = attnkit.attention_vjp(*task.inputs, stage=stage, **task.options)
-        return lambda d_out=task.d_out: _of_inputs(backward(d_out))
+        return lambda d_out=task.d_out: of_inputs(backward(d_out))
 
     def may_be_slow(task: Task) -> bool:
         return not stage.is_own and registry.choose(None, task.problem, task.d_out is not None).name != stage.name

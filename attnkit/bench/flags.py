@@ -17,6 +17,7 @@ from attnkit.verify.runner import SANITIZERS
 SHAPE_FLAGS = ("batch_size", "num_heads", "kv_heads", "seq_len", "kv_len", "head_dim")
 OPTION_FLAGS = ("window", "softcap", "dropout", "alibi", "sinks", "bias", "mask", "lengths", "packed", "variant")
 _WORKLOAD_FLAGS = (*SHAPE_FLAGS, *OPTION_FLAGS, "dtype", "causal", "backward", "deterministic", "inputs", "stages")
+_DISTRIBUTED_FLAGS = ("dtype", "causal", "window", "backward")
 _PLOT_FLAGS = ("output", "plot", "roofline")
 _FILE_FLAGS = (*_PLOT_FLAGS, "json", "csv")
 # Each job other than timing, with the other flags that it reads.
@@ -27,6 +28,16 @@ _JOBS = {
     "ncu": _WORKLOAD_FLAGS,
     "tune": (*SHAPE_FLAGS, "dtype", "causal", "inputs", "stages", "num_runs"),
     "model": (*_FILE_FLAGS, *ModelSizes._fields, "verify", "device", "stages", "rivals", "num_runs"),
+    "distributed": (
+        *_FILE_FLAGS,
+        *SHAPE_FLAGS,
+        *_DISTRIBUTED_FLAGS,
+        "verify",
+        "device",
+        "workers",
+        "chunk",
+        "num_runs",
+    ),
     "load": (*_FILE_FLAGS, "verify"),
 }
 
@@ -108,6 +119,14 @@ def parser() -> argparse.ArgumentParser:
     flag("csv", "save a row for each result", type=Path, metavar="FILE")
     flag("model", "time a transformer of GPT-2's shape: its layers, forward pass and generation", action="store_true")
     flag("width", "of that model (default: 768)", type=positive, nargs="+")
+    flag("distributed", "time attention on Dask arrays against a single call", action="store_true")
+    flag(
+        "workers",
+        "one-thread processes for that (default: 1, 2, 4 and so on up to the cores)",
+        type=positive,
+        nargs="+",
+    )
+    flag("chunk", "its tokens in a chunk (default: 8192 on the CPU, 65536 on the GPU)", type=positive)
     flag("load", "show a saved run, or compare an earlier one with a later", type=Path, nargs="+", metavar="FILE.json")
     flag("copy", "write out a rung's source, or a small CUDA draft, to edit", nargs=2, metavar=("STAGE|draft", "FILE"))
     flag("matrix", "verify the stages on the correctness matrix, in child processes", action="store_true")
@@ -126,8 +145,9 @@ def check(flags: argparse.Namespace) -> str | None:
         refuse(flags, [name for name in vars(flags) if name not in (job, *_JOBS[job])], f"--{job}")
         if "stages" in _JOBS[job] and job != "model" and not flags.stages:
             raise ValueError(f"--{job} needs a stage, as in --stages gpu.flash or --stages mine.cu")
-    if flags.width and not flags.model:
-        raise ValueError("--width is for --model")
+    for name, its_job in (("width", "model"), ("workers", "distributed"), ("chunk", "distributed")):
+        if getattr(flags, name) and job != its_job:
+            raise ValueError(f"--{name} is for --{its_job}")
     if flags.time_limit is not None and not flags.time_limit > 0:
         raise ValueError(f"--time_limit must be above 0, got {flags.time_limit}")
     if len(flags.load or ()) > 2:

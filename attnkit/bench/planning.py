@@ -24,15 +24,7 @@ def plan(flags: argparse.Namespace) -> Plan:
     named = [contenders.named(name, flags.threads) for name in stage_names(flags)]
     threads = CpuParallel(threads=flags.threads).most_threads()
     devices = devices_for(flags, named)
-    options = _extras(flags)
-    chosen = [
-        workload._replace(backward=flags.backward, extras=workload.extras._replace(deterministic=flags.deterministic))
-        for device in devices
-        for workload in _workloads(flags, device, options, sweep.defaults(device, named))
-    ]
-    for workload in chosen:
-        workload.check()
-
+    chosen = checked_workloads(flags, {device: sweep.defaults(device, named) for device in devices})
     entrants = named or [
         contenders.named(name, flags.threads) for name in _default_names(devices, flags.grid or flags.decode)
     ]
@@ -47,6 +39,18 @@ def plan(flags: argparse.Namespace) -> Plan:
     entrants = sweep.without_repeats(entrants)
     chosen = [workload for workload in chosen if any(entrant.enters(workload) for entrant in entrants)]
     return Plan(devices, chosen, entrants, threads, flags.time_limit or (60 if named else 2), flags.num_runs or 5)
+
+
+def checked_workloads(flags: argparse.Namespace, defaults: dict[str, Sizes]) -> list[Workload]:
+    options = _extras(flags)
+    chosen = [
+        workload._replace(backward=flags.backward, extras=workload.extras._replace(deterministic=flags.deterministic))
+        for device, sizes in defaults.items()
+        for workload in _workloads(flags, device, options, sizes)
+    ]
+    for workload in chosen:
+        workload.check()
+    return chosen
 
 
 def stage_names(flags: argparse.Namespace) -> list[str]:

@@ -57,7 +57,7 @@ def race(
             else:
                 call()  # compiles
             meters.release_memory(device)
-            if contender.kind != "rival":  # torch's allocations cannot be seen from here
+            if contender.runs_here and contender.kind != "rival":  # torch's allocations cannot be seen from here
                 result.extra_bytes = meters.extra_bytes(call, device)
             estimate = meters.seconds_per_call(call, device)
         except (UnsupportedError, MemoryError) as error:
@@ -71,7 +71,7 @@ def race(
             result.round_seconds.append(meters.one_round(call, device, estimate))
     report("ceilings")
     for contender, result, call, _ in ready:
-        if with_roofs and contender.attends:
+        if with_roofs and contender.attends and contender.runs_here:
             result.roof, result.kernels = roofs.measure(contender, task, call, result.least_bytes)
     meters.release_memory(device)
     return results

@@ -40,6 +40,10 @@ class Variant:
     has_sinks: bool
     steps: tuple[Step, ...]  # the trace, for its derivative
     score: int | None  # the step that gives the final score
+    recipe: tuple[Any, ...]  # the arguments of `_variant`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _variant, self.recipe  # in another process too, so that it is compiled once
 
 
 def attach(problem: Problem, operands: Operands, options: Options) -> tuple[Problem, Operands]:
@@ -145,4 +149,5 @@ def _variant(
     kept = None if dropout_word is None else dropout.kept(tape, dropout_word).index
     wanted = [tuple(i for i in results if i is not None) for results in ([score], [visible], coverage, [kept])]
     hooks = Hooks(*(lower(tape.steps, results, sums) if results else None for results in wanted))
-    return Variant(hooks, words, None if bias is None else np.dtype(bias), has_mask, has_sinks, steps, score)
+    recipe = sums, steps, score, visible, dropout_word, words, bias, has_mask, has_sinks
+    return Variant(hooks, words, None if bias is None else np.dtype(bias), has_mask, has_sinks, steps, score, recipe)

@@ -1,0 +1,92 @@
+"""`--distributed`: attention on Dask arrays, against a single call."""
+
+import argparse
+import contextlib
+import functools
+import importlib
+import logging
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import attnkit
+from attnkit import registry
+from attnkit.arrays import Array
+from attnkit.bench import contenders, planning
+from attnkit.bench.contenders import Contender
+from attnkit.bench.meters import Call
+from attnkit.bench.sweep import Plan, Sizes
+from attnkit.bench.workloads import Task
+from attnkit.cpu.stages import CpuParallel
+from attnkit.errors import UnsupportedError
+
+_DEFAULTS = {"cpu": Sizes(["float32"], [64], [1], [2], [2**15]), "gpu": Sizes(["bfloat16"], [128], [1], [2], [2**19])}
+_CHUNKS = {"cpu": 2**13, "gpu": 2**16}
+
+
+@contextlib.contextmanager
+def plan(flags: argparse.Namespace) -> Iterator[Plan]:
+    """For the CPU it starts a cluster on this machine. The GPU runs on Dask's threads."""
+    try:
+        importlib.import_module("attnkit.distributed")
+    except ImportError as error:
+        raise UnsupportedError(str(error)) from error
+    devices, cores = planning.devices_for(flags, []), CpuParallel().most_threads()
+    workloads = planning.checked_workloads(flags, {device: _DEFAULTS[device] for device in devices})
+    counts = sorted(set(flags.workers or [2**power for power in range(cores.bit_length())]))
+    if counts[-1] > cores:
+        raise ValueError(f"--workers must be at most {cores}, one for each core")
+    entrants = []
+    with contextlib.ExitStack() as stack:
+        if "cpu" in devices:
+            client = stack.enter_context(local_client(counts[-1]))
+            workers = sorted(client.nthreads())
+            entrants += [_on_dask(f"dask:workers={x}", "cpu", flags.chunk, client, workers[:x]) for x in counts]
+            entrants += [contenders.from_stage(CpuParallel(threads=x)) for x in sorted({min(2, cores), counts[-1]})]
+        if "gpu" in devices:
+            best = next(stage for stage in registry.fastest_first("gpu") if not stage.why_unavailable())
+            entrants += [contenders.from_stage(best), _on_dask("dask", "gpu", flags.chunk)]
+        yield Plan(devices, workloads, entrants, cores, 60, flags.num_runs or 3)
+
+
+@contextlib.contextmanager
+def local_client(workers: int, **settings: Any) -> Iterator[Any]:
+    """Of one-thread processes that only this machine can reach."""
+    from distributed import Client, LocalCluster
+
+    private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        LocalCluster(
+            n_workers=workers, threads_per_worker=1, silence_logs=logging.ERROR, **private, **settings
+        ) as cluster,
+        Client(cluster, set_as_default=False) as client,
+    ):
+        yield client
+
+
+def _on_dask(name: str, device: str, chunk: int | None, client: Any = None, workers: Any = None) -> Contender:
+    """The inputs wait with the workers. A call builds the graph, runs it, and brings the result back."""
+    import dask
+    import dask.array as da
+
+    def lazy(array: Array) -> Any:
+        chunks = 1, 1 if device == "cpu" else -1, chunk or _CHUNKS[device], -1
+        chunked = da.from_array(array, chunks[: array.ndim], name=False, asarray=False)
+        with warnings.catch_warnings(action="ignore"):  # that the graph is large, since it holds the data
+            return client.persist(chunked, workers=workers) if client else chunked
+
+    def compute(*results: Any) -> Any:
+        return dask.compute(*results, scheduler=client.get, workers=workers) if client else dask.compute(*results)
+
+    def prepare(task: Task) -> Call:
+        inputs = list(map(lazy, task.inputs))
+        if task.d_out is None:
+            return lambda: compute(attnkit.distributed.attention(*inputs, **task.options))[0]
+        saved = list(map(lazy, attnkit.attention(*task.inputs, return_lse=True, **task.options)))
+        backward = functools.partial(attnkit.distributed.attention_backward, **task.options)
+        usual = lazy(task.d_out)
+        return lambda d_out=None: compute(
+            *contenders.of_inputs(backward(usual if d_out is None else lazy(d_out), *inputs, *saved))
+        )
+
+    return Contender(name, "stage", device, prepare, runs_here=False)

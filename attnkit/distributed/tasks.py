@@ -1,0 +1,201 @@
+"""What workers run. Nothing here knows of Dask."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from attnkit import api, arrays, cuda_runtime, gradients, merging, registry
+from attnkit.arguments import Call, check_call
+from attnkit.arrays import Array
+from attnkit.cpu.stages import CpuParallel
+from attnkit.learning import Target
+from attnkit.problem import HUGE_LSE, Operands, Problem, sum_dtype
+from attnkit.stage_base import Stage
+from attnkit.variants.table import Table
+from attnkit.variants.variant import Variant
+
+_Result = TypeVar("_Result")
+_compiling, _compiled = threading.Lock(), set[Any]()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What all the blocks of a call share. It is pickled whole, so fields that held one object still do."""
+
+    scale: float
+    causal: bool
+    deterministic: bool
+    variant: Variant | None
+    kept_factor: float
+    arguments: tuple[Any, ...]
+    alibi_slopes: np.ndarray | None  # of all the heads. It is one of `arguments`.
+    stage: Stage | None
+    has_backward: bool
+    wrt: tuple[str | Table, ...] = ()
+
+
+class Block(NamedTuple):
+    """Where a pair of blocks lies in the whole call."""
+
+    first_sequence: int
+    heads: slice
+    q_pos: np.ndarray  # these four have an integer for each sequence
+    kv_pos: np.ndarray
+    q_lengths: np.ndarray
+    kv_lengths: np.ndarray
+    sinks: np.ndarray | None  # -inf where they are counted elsewhere
+
+
+class Partial(NamedTuple):
+    """Its `lse` is `row_max + log(row_sum)`."""
+
+    out: Array
+    row_max: Array
+    row_sum: Array
+
+
+def attend(settings: Settings, block: Block, is_whole: bool, *inputs: Array) -> Partial:
+    """From q, k, v, the mask and the bias. Unless it `is_whole`, the result keeps the dtype of the sums."""
+    with _beside(inputs[0]) as library:
+        call, problem, operands = _place(settings, block, *inputs)
+        problem = problem if is_whole else problem.but(out_dtype=problem.sum_dtype)
+
+        def run(stage: Stage, *wanted: str) -> list[Array]:
+            out = library.empty(call.out_shape, problem.out_dtype)
+            rows = {name: library.empty(call.rows_shape, problem.sum_dtype) for name in wanted}
+            _compile_once(stage, problem, lambda: api.forward(stage, problem, operands._replace(out=out, **rows)))
+            return [out, *rows.values()]
+
+        out, lse = run(stage := _stage(settings, problem, False), "lse")
+        found = Partial(out, lse, library.ones_like(lse))
+        if stage.is_own or problem.is_empty or not (huge := _is_huge(lse)).any():
+            return found
+        # Such an `lse` has lost the row's sum. A backward pass must also meet the very scores of its own kernel.
+        exact = run(_stage(settings, problem, settings.has_backward), "row_max", "row_sum")
+        return Partial(*map(library.where, (huge[..., None], huge, huge), exact, found))
+
+
+def merge(*parts: Partial) -> Partial:
+    with _beside(parts[0].out):
+        outs, row_maxes, row_sums = zip(*parts, strict=True)
+        shares, row_max, row_sum = merging.shares_of(row_maxes, row_sums)
+        return Partial(merging.weighted_sum(outs, shares, "bhld"), row_max, row_sum)
+
+
+def finish(dtype: np.dtype, sinks: np.ndarray | None, *parts: Partial) -> tuple[Array, ...]:
+    """`out`, `lse`, `row_max` and `row_sum`."""
+    with _beside(parts[0].out) as library:
+        whole = merge(*parts) if len(parts) > 1 else parts[0]
+        if sinks is not None:  # one more key, whose value is 0
+            scores = library.broadcast_to(library.asarray(sinks)[:, None], whole.row_max.shape)
+            whole = merge(whole, Partial(library.zeros_like(whole.out[..., :1]), scores, library.ones_like(scores)))
+        return whole.out.astype(dtype, copy=False), whole.row_max + library.log(whole.row_sum), *whole[1:]
+
+
+def differentiate(
+    settings: Settings, shapes: list[tuple[int, ...]], block: Block, is_whole: bool, *given: Array
+) -> tuple[Array, ...]:
+    """This pair's share of the gradients of q, k and v, and in those shapes, of whatever `wrt` names."""
+    *inputs, d_out, d_lse, out, lse, row_max, row_sum = given
+    learned = [Target(key, shape, lse.dtype) for key, shape in zip(settings.wrt, shapes, strict=True)]
+    with _beside(d_out) as library:
+        call, problem, operands = _place(settings, block, *inputs)
+        if row_max is None and not is_whole and _is_huge(lse).any():
+            raise FloatingPointError(
+                f"an lse past {HUGE_LSE} in size is too coarse to share a row among chunks of keys, as happens when a "
+                "large finite bias hides a whole row. Use attention_vjp, which keeps more"
+            )
+        statistics = {"lse": lse, "row_max": row_max, "row_sum": row_sum}
+        operands = operands._replace(
+            out=out, **{x: library.ascontiguousarray(y) for x, y in statistics.items() if y is not None}
+        )
+        targets = [x._replace(shape=(problem.heads,)) if x.key == "sinks" else x for x in learned]
+        targets = [x for x in targets if x.key == "sinks" or not problem.is_empty]
+        stage = _stage(settings, problem, True)
+        found = _compile_once(
+            stage, problem, lambda: gradients.run(stage, call, targets, problem, operands, d_out, d_lse), "backward"
+        )
+        shares = {
+            key: library.zeros(shape, dtype) for key, shape, dtype in learned if key not in found or key == "sinks"
+        }
+        if "sinks" in shares:
+            shares["sinks"][block.heads] = found["sinks"]
+        return tuple((found | shares)[key] for key in (*"qkv", *settings.wrt))
+
+
+def add(dtype: np.dtype, *terms: Array) -> Array:
+    with _beside(terms[0]):
+        total = terms[0].astype(sum_dtype(terms[0].dtype))
+        for term in terms[1:]:
+            total += term.astype(total.dtype, copy=False)
+        return total.astype(dtype, copy=False)
+
+
+def zeros(like: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+    with _beside(like) as library:
+        return library.zeros(shape, dtype)
+
+
+def _place(
+    settings: Settings, block: Block, q: Array, k: Array, v: Array, mask: Array, bias: Array
+) -> tuple[Call, Problem, Operands]:
+    """The block as a call of its own, whose variant sees the indices and positions of the whole."""
+    options: dict[str, Any] = {"mask": mask, "bias": bias, "sinks": block.sinks}
+    if (block.q_lengths < q.shape[2]).any() or (block.kv_lengths < k.shape[2]).any():
+        options |= {"q_lengths": block.q_lengths, "kv_lengths": block.kv_lengths}
+    (q_offset, options["q_offset"]), (kv_offset, options["kv_offset"]) = map(_offsets, (block.q_pos, block.kv_pos))
+    call = check_call(
+        q, k, v, scale=settings.scale, causal=settings.causal, deterministic=settings.deterministic, **options
+    )
+    if call.problem.is_empty:
+        return call, *api.traced(call)
+    origins = {"batch_origin": block.first_sequence, "head_origin": block.heads.start}
+    problem = call.problem.but(q_offset=q_offset, kv_offset=kv_offset, variant=settings.variant, **origins)
+    own = {name: getattr(call.options, name) for name in ("mask", "bias", "sinks")}
+    operands = call.operands._replace(arguments=settings.arguments, kept_factor=settings.kept_factor, **own)
+    return call._replace(options=call.options._replace(alibi_slopes=settings.alibi_slopes)), problem, operands
+
+
+def _offsets(positions: np.ndarray) -> tuple[int, Any]:
+    """The part that all sequences share, and the rest."""
+    middle = int(positions.min() + positions.max()) // 2 if positions.size else 0
+    return middle, positions - middle if (positions != middle).any() else 0
+
+
+def _stage(settings: Settings, problem: Problem, backward: bool) -> Stage:
+    """Dask gives each core a task, so a kernel keeps to its own thread."""
+    stage = registry.choose(settings.stage, problem, backward)
+    if isinstance(stage, CpuParallel) and not getattr(settings.stage, "threads", None):
+        return dataclasses.replace(stage, threads=1)
+    return stage
+
+
+def _compile_once(stage: Stage, problem: Problem, run: Callable[[], _Result], *purpose: str) -> _Result:
+    """The first tasks of all threads start together, and each would compile the same kernel."""
+    if (kind := (stage.name, problem.dtype, problem.causal, problem.variant, *purpose)) not in _compiled:
+        with _compiling:
+            if kind not in _compiled:
+                result = run()
+                _compiled.add(kind)
+                return result
+    return run()
+
+
+def _is_huge(lse: Array) -> Array:
+    return np.isfinite(lse) & (abs(lse) > HUGE_LSE)
+
+
+@contextlib.contextmanager
+def _beside(array: Array) -> Iterator[Any]:
+    """On that array's device. A task must end only when its kernels have: the next may use another stream."""
+    array = arrays.as_array("a chunk", array)
+    library = arrays.library(arrays.device_of(array))
+    with cuda_runtime.using(arrays.gpu_of(array)), np.errstate(all="ignore"):
+        yield library
+        if library is not np:
+            (done := library.cuda.Event(block=True, disable_timing=True)).record()
+            done.synchronize()
