@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from attnkit import cuda_runtime
 from attnkit.errors import CompileError
 from attnkit.files import write_whole
+from attnkit.once import once
 
 SOURCE_ROOT = Path(__file__).parent / "cuda_src"
 _OPTIONS = ("-std=c++17", "-default-device", "--ptxas-options=-v")
@@ -53,7 +54,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("ATTNKIT_CACHE_DIR") or Path(user_cache, "attnkit"))
 
 
-@functools.cache
+@once
 def build(program: Program) -> Binary:
     """The program's binary, from the disk cache if no source, header or compiler has changed since."""
     sources = package_sources()

@@ -1,6 +1,5 @@
 """Class every tile of one head as the kernels would, for a picture."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from attnkit.cpu import expressions, jit
 from attnkit.cpu.expressions import HIDDEN, PARTIAL, WHOLE
 from attnkit.cpu.fields import address, words_of
+from attnkit.once import once
 from attnkit.problem import Operands, Problem
 from attnkit.variants.lowering import Code
 
@@ -35,7 +35,7 @@ def _ends(position: int, length: int, block: int) -> np.ndarray:
     return position + np.stack([firsts, np.minimum(firsts + block, length) - 1], 1)
 
 
-@functools.cache
+@once
 def _classifier(coverage: Code) -> Any:
     classify = expressions.on_tile(coverage)
 

@@ -8,7 +8,6 @@ heads to keep every core busy, so the keys are split as well, and a second phase
 a result does not depend on the number of threads, or on the other sequences.
 """
 
-import functools
 import math
 from typing import Any
 
@@ -23,6 +22,7 @@ from attnkit.cpu.record import DECODE_JOB_TYPE, TAKEN_AT
 from attnkit.cpu.simd import stretch
 from attnkit.cpu.tasks import clear, sequence_at, sequence_of, task_count
 from attnkit.cpu.vector import as_scalars, as_vectors, exp, filled, largest_lane, maximum, multiply_add, sum_of_lanes
+from attnkit.once import once
 
 SPLIT_KEYS, MOST_ROWS = 2048, 64
 ATTEND, MERGE = range(2)
@@ -171,7 +171,7 @@ def merge(job: Any, scratch: int, task: int, number: int, kv_head: int, rows: An
             copy_rows(job.write_rows, job.out, batch, head, start, count, job.v_dim, result, 0)
 
 
-@functools.cache
+@once
 def worker(sums: np.dtype) -> Any:
     """`work(job_address, thread)`, which takes tasks of one phase until none is left."""
     scalar = sums.type

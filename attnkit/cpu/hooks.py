@@ -10,7 +10,6 @@ of queries and keys: `(words, b, h, first_q_pos, queries, first_kv_pos, keys)`, 
   results of a derivative's `slope`, and then those of its `partials`.
 """
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from attnkit.cpu import expressions, jit, pointers
 from attnkit.cpu.expressions import HIDDEN, PARTIAL, WHOLE
 from attnkit.cpu.pointers import at_address, call
 from attnkit.cpu.vector import HOST, as_vectors, hide_first_lanes, lane_count
+from attnkit.once import once
 from attnkit.variants.derivative import Derivative
 from attnkit.variants.lowering import Code
 from attnkit.variants.variant import Variant
@@ -33,7 +33,7 @@ class Hooks(NamedTuple):
     drop_weights: Any = None
 
 
-@functools.cache
+@once
 def hooks(causal: bool, variant: Variant | None, sums: np.dtype) -> Hooks:
     if variant is None:
         return _diagonal(causal, sums)
@@ -44,7 +44,7 @@ def hooks(causal: bool, variant: Variant | None, sums: np.dtype) -> Hooks:
     return Hooks(_keys_seen(causal, variant, sums), edit_scores, code.kept and _drops(code.kept, sums.type))
 
 
-@functools.cache
+@once
 def row_hooks(causal: bool, variant: Variant | None, sums: np.dtype) -> Hooks:
     """For decoding. The last two take one query, with a lane per key, so their tile has no `queries`.
 
@@ -59,7 +59,7 @@ def row_hooks(causal: bool, variant: Variant | None, sums: np.dtype) -> Hooks:
     )
 
 
-@functools.cache
+@once
 def _keys_seen(causal: bool, variant: Variant | None, sums: np.dtype) -> Any:
     plain, coverage = hooks(causal, None, sums).keys_seen, variant and variant.hooks.coverage
     return _trimmed(plain.address, coverage) if coverage else plain
@@ -179,7 +179,7 @@ def _row_drops(kept: Code, scalar: type) -> Any:
     return jit.c_function(drop_weights, pointers.signature(7), cache=False)
 
 
-@functools.cache
+@once
 def find_slopes(derivative: Derivative, sums: np.dtype) -> Any:
     scalar, vector_bytes = sums.type, HOST.vector_bytes
     has_slope, has_partials = bool(derivative.slope), bool(derivative.partials)

@@ -1,6 +1,5 @@
 """LayerNorm with a residual add. A row is read from memory once, and stays in the cache for the other passes."""
 
-import functools
 from typing import Any
 
 import numba
@@ -10,6 +9,7 @@ from attnkit.cpu import jit, parallel, pointers
 from attnkit.cpu.fields import address
 from attnkit.cpu.pointers import address_of, advance, at_address
 from attnkit.cpu.vector import as_vectors, filled, lane_count, multiply_add, sum_of_lanes, vector_at
+from attnkit.once import once
 
 _INTEGERS = "x", "residual", "total", "out", "weight", "bias", "rows", "width", "threads"  # six addresses first
 _JOB = np.dtype([*((name, np.int64) for name in _INTEGERS), ("eps", np.float64)])
@@ -44,7 +44,7 @@ def _moment(row: Any, width: int, rough: float, rest: float, squared: bool) -> f
     return total / width
 
 
-@functools.cache
+@once
 def _worker(dtype: np.dtype) -> Any:
     scalar = dtype.type
 

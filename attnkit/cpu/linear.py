@@ -4,7 +4,6 @@ BLAS would run on threads of its own. Those spin while they wait, as Numba's do,
 in every layer loses milliseconds each time. And a weight never changes, so it can be packed once and for all.
 """
 
-import functools
 from typing import Any
 
 import numba
@@ -14,6 +13,7 @@ from attnkit.cpu import gelu, jit, parallel, pointers
 from attnkit.cpu.fields import address
 from attnkit.cpu.pointers import advance, at_address, fetch_and_add
 from attnkit.cpu.vector import HOST, add_outer_product, as_scalars, as_vectors, filled, lane_count
+from attnkit.once import once
 from attnkit.sizes import ceil_div
 
 _BLOCK_ROWS = 192
@@ -76,7 +76,7 @@ def _multiply(panel: Any, rows: int, x: Any, inputs: int, strip: Any) -> None:
                 i += _add_rows((zero,), target, scalars, inputs, weights, depth)
 
 
-@functools.cache
+@once
 def _worker(dtype: np.dtype) -> Any:
     scalar, is_float64 = dtype.type, dtype.itemsize == 8
 

@@ -3,7 +3,6 @@
 The kernel calls these by address. So one build of it serves float32, float16 and bfloat16 alike.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,7 @@ from numba.extending import intrinsic
 from attnkit.arrays import DTYPES
 from attnkit.cpu import jit, pointers
 from attnkit.cpu.pointers import advance, at_address, load_unaligned, store_unaligned
+from attnkit.once import once
 from attnkit.problem import sum_dtype
 
 _FLOAT16, _BFLOAT16 = 1, 2
@@ -55,7 +55,7 @@ def _narrow(x: Any, encoding: int) -> Any:
     return int32((subnormal if abs(x) < float32(2.0**-14) else normal) | bits >> 16 & 0x8000)
 
 
-@functools.cache
+@once
 def reader(dtype: np.dtype, sums: np.dtype) -> Any:
     """`read(array, row_stride, column_stride, rows, columns, buffer, pitch)`.
 
@@ -79,7 +79,7 @@ def reader(dtype: np.dtype, sums: np.dtype) -> Any:
     return jit.c_function(read, pointers.signature(7), f"{dtype}_{sums}")
 
 
-@functools.cache
+@once
 def writer(dtype: np.dtype) -> Any:
     """The other direction, with the same arguments."""
     stored, wide, size, encoding = _storage(dtype)
@@ -100,7 +100,7 @@ def writer(dtype: np.dtype) -> Any:
     return jit.c_function(write, pointers.signature(7), dtype.name)
 
 
-@functools.cache
+@once
 def scaler(dtype: np.dtype) -> Any:
     """`scale(scales, rows, columns, buffer, pitch)` turns the 8-bit codes in a buffer into numbers of `dtype`."""
     encoding = _ENCODINGS.get(dtype, 0)

@@ -7,7 +7,6 @@ A task takes a chunk of queries against a chunk of keys, and adds to the gradien
 which no two share a chunk. So nothing is locked, and each sum has the same order for any number of threads.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -29,6 +28,7 @@ from attnkit.cpu.record import BACKWARD_JOB_TYPE, BACKWARD_TAKEN_AT
 from attnkit.cpu.simd import multiply, prepare_scores, stretch
 from attnkit.cpu.tasks import clear, sequence_at, sequence_of, task_count
 from attnkit.cpu.vector import as_scalars, exp, filled, lane_count, times_unless_zero
+from attnkit.once import once
 from attnkit.problem import FIND_LARGEST
 
 GROUP = 64  # queries that go into `d_k` and `d_v` together; a multiple of any vector's lanes
@@ -143,7 +143,7 @@ def differentiate(job: Any, scratch: int, number: int, head: int, q_begin: int, 
         finish_panel(job, scratch, i, batch, head, q_row + i, min(job.lanes, queries - i), scalar)
 
 
-@functools.cache
+@once
 def worker(sums: np.dtype) -> Any:
     """`work(job_address, thread)`, which takes tasks of one round until none is left."""
     scalar = sums.type

@@ -1,6 +1,5 @@
 """Add a tile's share to the gradients of a variant's own arrays, in any of the phases that `learning.py` describes."""
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from attnkit.cpu import jit, pointers
 from attnkit.cpu.pointers import advance, at_address, fetch_and_add, raise_to
 from attnkit.cpu.record import BACKWARD_JOB_TYPE
 from attnkit.cpu.vector import HOST
+from attnkit.once import once
 from attnkit.problem import ADD, FIND_LARGEST, LIMB_BITS
 
 
@@ -29,7 +29,7 @@ def _add(job: Any, element: int, term: Any, scalar: Any) -> None:
             fetch_and_add(advance(at_address(job.limbs, np.int64), 2 * element + limb), np.int64(whole))
 
 
-@functools.cache
+@once
 def learner(sums: np.dtype) -> Any:
     """`planes` are those of `hooks.find_slopes`. They and `d_scores` hold a vector per key."""
     scalar, lanes, int32_lanes = sums.type, HOST.vector_bytes // sums.itemsize, HOST.vector_bytes // 4

@@ -2,9 +2,8 @@
 
 import contextlib
 import dataclasses
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +16,6 @@ from attnkit.problem import HUGE_LSE, Operands, Problem, sum_dtype
 from attnkit.stage_base import Stage
 from attnkit.variants.table import Table
 from attnkit.variants.variant import Variant
-
-_Result = TypeVar("_Result")
-_compiling, _compiled = threading.Lock(), set[Any]()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +63,7 @@ def attend(settings: Settings, block: Block, is_whole: bool, *inputs: Array) -> 
         def run(stage: Stage, *wanted: str) -> list[Array]:
             out = library.empty(call.out_shape, problem.out_dtype)
             rows = {name: library.empty(call.rows_shape, problem.sum_dtype) for name in wanted}
-            _compile_once(stage, problem, lambda: api.forward(stage, problem, operands._replace(out=out, **rows)))
+            api.forward(stage, problem, operands._replace(out=out, **rows))
             return [out, *rows.values()]
 
         out, lse = run(stage := _stage(settings, problem, False), "lse")
@@ -116,9 +112,7 @@ def differentiate(
         targets = [x._replace(shape=(problem.heads,)) if x.key == "sinks" else x for x in learned]
         targets = [x for x in targets if x.key == "sinks" or not problem.is_empty]
         stage = _stage(settings, problem, True)
-        found = _compile_once(
-            stage, problem, lambda: gradients.run(stage, call, targets, problem, operands, d_out, d_lse), "backward"
-        )
+        found = gradients.run(stage, call, targets, problem, operands, d_out, d_lse)
         shares = {
             key: library.zeros(shape, dtype) for key, shape, dtype in learned if key not in found or key == "sinks"
         }
@@ -172,17 +166,6 @@ def _stage(settings: Settings, problem: Problem, backward: bool) -> Stage:
     if isinstance(stage, CpuParallel) and not getattr(settings.stage, "threads", None):
         return dataclasses.replace(stage, threads=1)
     return stage
-
-
-def _compile_once(stage: Stage, problem: Problem, run: Callable[[], _Result], *purpose: str) -> _Result:
-    """The first tasks of all threads start together, and each would compile the same kernel."""
-    if (kind := (stage.name, problem.dtype, problem.causal, problem.variant, *purpose)) not in _compiled:
-        with _compiling:
-            if kind not in _compiled:
-                result = run()
-                _compiled.add(kind)
-                return result
-    return run()
 
 
 def _is_huge(lse: Array) -> Array:

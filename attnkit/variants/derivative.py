@@ -3,7 +3,6 @@
 It works forwards, one input at a time. So a branch of `np.where` that is not chosen cannot leak its NaN.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from attnkit.once import once
 from attnkit.variants import tracer
 from attnkit.variants.lowering import Code, lower
 from attnkit.variants.tape import BOOL, FLOAT, INT32, SCORE, Step, Tape
@@ -57,7 +57,7 @@ class Derivative:
     sources: tuple[int, ...]  # the word of each one's array, or BIAS, which comes first and leaves its element at 0
 
 
-@functools.cache
+@once
 def derive(variant: Variant, words: frozenset[int], sums: np.dtype) -> Derivative:
     """The sources are those whose word is among `words`."""
     steps, score = variant.steps, variant.score

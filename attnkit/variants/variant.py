@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit.arrays import Array
+from attnkit.once import once
 from attnkit.options import Options
 from attnkit.problem import Operands, Problem
 from attnkit.sequences import refuse_right_padding
@@ -132,7 +133,7 @@ def _visible(tape: Tape, options: Options, at: list[Any]) -> Any:
     return functools.reduce(lambda a, b: a & b, tests) if tests else None
 
 
-@functools.cache
+@once
 def _variant(
     sums: np.dtype,
     steps: tuple[Step, ...],
