@@ -224,7 +224,7 @@ def test_without_dask():
 
 
 def on_cluster(client):
-    return lambda *results: dask.compute(*results, scheduler=client.get)
+    return lambda *results: [future.result(100) for future in client.compute(results)]
 
 
 @both_devices

@@ -71,6 +71,13 @@ def test_the_workbench_examples():
     assert names["found"].array.shape == (2, 100, 4096)
 
 
+def test_the_dask_example(capsys):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "distributed.md").read_text("utf-8"), re.DOTALL)
+    exec(example, names := {})
+    assert capsys.readouterr().out == "(1, 2, 20000, 64)\n"
+    assert names["d_v"].sum() == pytest.approx(names["out"].size, 1e-4)  # each row's weights sum to 1
+
+
 def test_the_decoding_example(capsys):
     exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "decoding.md").read_text("utf-8"), re.DOTALL)[0], {})
     assert capsys.readouterr().out == "[50  0 50]\n"

@@ -14,7 +14,7 @@ from attnkit.reference import Piece
 from attnkit.verify import accuracy, gradients
 from attnkit.verify.accuracy import Verdict
 
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS, _MANY_KEYS = 32, 2**17
 _CHECK_ALL_UP_TO = 2**23  # scores, each of which costs about as much as four elements of k
 
 Check = Callable[[Callable[..., Any]], Verdict]
@@ -37,6 +37,9 @@ def _sampled_heads(task: Task) -> list[list[Piece]]:
         ends = (np.unique(firsts) + _SAMPLE_ROWS).tolist()
         # No row may come twice, or it would count twice in the gradients of k and v.
         rows = [slice(max(end - _SAMPLE_ROWS, before), end) for before, end in itertools.pairwise([0, *ends])]
+        if problem.kv_len > _MANY_KEYS:  # each piece widens all of k and v, so one takes rows from everywhere
+            step = max(1, sequences.q_length[b] // _SAMPLE_ROWS)
+            rows = [slice((sequences.q_length[b] - 1) % step, None, step)]
         heads.append([Piece(reference.pairs(call, sequences, slice(b, b + 1), slice(h, h + 1), x)) for x in rows])
     return heads
 

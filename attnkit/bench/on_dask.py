@@ -57,7 +57,12 @@ def local_client(workers: int, **settings: Any) -> Iterator[Any]:
     private = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
         LocalCluster(
-            n_workers=workers, threads_per_worker=1, silence_logs=logging.ERROR, **private, **settings
+            n_workers=workers,
+            threads_per_worker=1,
+            preload=["attnkit.distributed"],
+            silence_logs=logging.ERROR,
+            **private,
+            **settings,
         ) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):

@@ -2,6 +2,8 @@
 
 try:
     import dask.array  # noqa: F401
+
+    from attnkit.distributed import pickling  # noqa: F401
 except ImportError as error:
     raise ImportError("attnkit.distributed needs Dask; run pip install '.[dask]' in a clone of attnkit") from error
 
