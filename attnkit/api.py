@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit import arrays, cuda_runtime, registry
+from attnkit import arrays, cuda_runtime, registry, repeats
 from attnkit.arguments import Call, check_call, check_out, four_axes
 from attnkit.arrays import Array
 from attnkit.checks import check_flag
@@ -89,6 +89,12 @@ def attention(
     if not (none_given and type(dropout) is float and dropout == 0):  # a short call should not pay for these
         options = {"window": window, "mask": mask, "bias": bias, "softcap": softcap, "alibi_slopes": alibi_slopes}
         options |= {"sinks": sinks, "dropout": dropout, "seed": seed, "score_mod": score_mod, "mask_mod": mask_mod}
+    key = None
+    if q_offset is q_lengths is kv_lengths is cu_seqlens_q is cu_seqlens_k is page_table is stage is out is None:
+        is_plain = not options and type(kv_offset) is int and not kv_offset and deterministic is return_lse is False
+        key = repeats.key_for(q, k, v, layout, scale, causal) if is_plain else None
+        if key and (result := repeats.run(key, q, k, v)) is not None:
+            return result
     call = check_call(
         q,
         k,
@@ -106,7 +112,10 @@ def attention(
         deterministic=deterministic,
         **options,
     )
-    return run(call, stage, return_lse, out)
+    result = run(call, stage, return_lse, out)
+    if key:
+        repeats.remember(key, call, result)
+    return result
 
 
 def run(call: Call, stage: str | Stage | None, return_lse: Any, out: Array | None) -> Any:

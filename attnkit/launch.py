@@ -38,12 +38,9 @@ class Kernel(NamedTuple):
         if not 1 <= blocks <= _MAX_BLOCKS:
             raise ValueError(f"{self.name} would need {blocks} blocks; a grid holds 1 to {_MAX_BLOCKS}")
         packed = [np.array([x], dtype) for x, dtype in zip(arguments, self.parameters, strict=True)]
-        # As plain bytes: CuPy spends about a microsecond on each field of a struct, at every launch.
-        by_value = tuple(x.view(f"V{x.itemsize}") for x in packed)
         function, shared_bytes = _load(self.program, self.name, cuda_runtime.current_gpu_id())
-        start: Callable[[], None] = functools.partial(function, (blocks,), threads, by_value, shared_mem=shared_bytes)
-        if self.starts_early and cuda_runtime.current_gpu().capability >= 90:
-            start = _EarlyLaunch(function, blocks, threads, by_value, shared_bytes)
+        early = self.starts_early and cuda_runtime.current_gpu().capability >= 90
+        start = _DriverLaunch(function, (blocks, threads, shared_bytes, early), packed)
         return Launch(self, function, blocks, threads, start)
 
 
@@ -74,35 +71,37 @@ def watching(watcher: Callable[[Launch], object]) -> Iterator[None]:
         _watcher.reset(token)
 
 
-class _EarlyLaunch:
-    """CuPy has no launch attributes, so this goes to the driver."""
+class _DriverLaunch:
+    """CuPy's own launch has no attributes, and converts its arguments anew each time."""
 
-    def __init__(self, function: Any, blocks: int, threads: tuple[int, ...], values: Any, shared_bytes: int) -> None:
+    def __init__(self, function: Any, sizes: tuple[Any, ...], values: list[np.ndarray]) -> None:
         from cuda.bindings import driver
 
         self.driver, self.function, self.values = driver, driver.CUfunction(function.kernel.ptr), values
-        self.gpu_id = cuda_runtime.current_gpu_id()
+        self.cuda, self.gpu_id = cuda_runtime.cupy().cuda, cuda_runtime.current_gpu_id()
         self.addresses = np.array([value.ctypes.data for value in values], np.uint64)
-        self.first_address, self.sizes = self.addresses.ctypes.data, (blocks, *threads, shared_bytes)
+        self.first_address, self.sizes = self.addresses.ctypes.data, sizes
 
     def __call__(self) -> None:
-        cuda_runtime.cupy().cuda.runtime.setDevice(self.gpu_id)  # a new thread has no context yet
-        config = _early_config(*self.sizes, cuda_runtime.cupy().cuda.get_current_stream().ptr)
+        self.cuda.runtime.setDevice(self.gpu_id)  # a new thread has no context yet
+        config = _config(*self.sizes, self.cuda.get_current_stream().ptr)
         (status,) = self.driver.cuLaunchKernelEx(config, self.function, self.first_address, 0)
         if status:
-            raise cuda_runtime.cupy().cuda.driver.CUDADriverError(int(status))
+            raise self.cuda.driver.CUDADriverError(int(status))
 
 
 @functools.lru_cache(maxsize=1024)
-def _early_config(blocks: int, threads: int, shared_bytes: int, stream: int) -> Any:
+def _config(blocks: int, threads: tuple[int, ...], shared_bytes: int, starts_early: bool, stream: int) -> Any:
     from cuda.bindings import driver
 
     attribute, config = driver.CUlaunchAttribute(), driver.CUlaunchConfig()
-    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
     config.gridDimX, config.gridDimY, config.gridDimZ = blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-    config.sharedMemBytes, config.hStream, config.attrs, config.numAttrs = shared_bytes, stream, [attribute], 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = (*threads, 1, 1)[:3]
+    config.sharedMemBytes, config.hStream = shared_bytes, stream
+    if starts_early:
+        attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.attrs, config.numAttrs = [attribute], 1
     return config
 
 

@@ -10,6 +10,7 @@ from helpers import (
     F16,
     F32,
     F64,
+    VIEWS,
     as_dict,
     assert_meets,
     assert_same_bits,
@@ -275,3 +276,17 @@ def test_a_graph_replays_with_new_lengths_and_table_contents(cupy, name, dtype):
 def test_explain_takes_options_on_the_host():
     inputs = on("gpu", *Shape(2, 1, 1, 9, 8, 64, 64).random_inputs(F32))
     assert attnkit.explain(*inputs, q_offset=[0, 1], bias=[0] * 8, stage="gpu.flash").configuration["has_bias"]
+
+
+@pytest.mark.gpu
+def test_a_call_like_an_earlier_one_skips_its_checks_and_nothing_else(monkeypatch):
+    first, second = (on("gpu", *Shape(2, 4, 4, 4, 4, 64, 64).random_inputs(F16, seed=seed)) for seed in (1, 2))
+    calls = [({}, first), ({}, second), ({"layout": "blhd"}, first), ({"causal": True}, first), ({"scale": 0.5}, first)]
+    calls += [({}, list(map(view, second))) for view in VIEWS.values()] + [({}, [x[0] for x in first])]
+    for options, inputs in calls * 2:
+        assert_meets(accuracy.expect(*inputs, **options), [attnkit.attention(*inputs, **options)])
+    with pytest.raises(TypeError, match="causal must be"):
+        attnkit.attention(*first, causal=1)
+    wanted = attnkit.attention(*second, return_lse=True)[0]
+    monkeypatch.setattr(attnkit.api, "check_call", None)
+    assert_same_bits(attnkit.attention(*second), wanted)

@@ -66,6 +66,11 @@ class GpuStore(HostStore):
     def is_capturing(self) -> bool:
         return cuda_runtime.is_capturing()
 
+    def clear(self) -> None:
+        """Any graph must then wait until the host's own appends are done."""
+        super().clear()
+        self._was_captured = False
+
     def known(self) -> Ledger:
         if self._was_captured:
             self._known = Ledger(*map(self.download, self.ledger[:3]))
