@@ -9,9 +9,12 @@ from attnkit.checks import is_integer
 from attnkit.problem import Backward, Operands, Problem
 
 
-def setting(allowed: Sequence[int]) -> Any:
-    """A field that `attnkit.stage` can set. Left at None, the stage chooses for each problem."""
-    return field(default=None, metadata={"allowed": allowed})
+def setting(allowed: Sequence[int], is_tuned: bool = True) -> Any:
+    """A field that `attnkit.stage` can set. Left at None, the stage chooses for each problem.
+
+    One that trades more than speed is not for the tuner to choose.
+    """
+    return field(default=None, metadata={"allowed": allowed, "is_tuned": is_tuned})
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,14 @@ class Stage(ABC):
     def settings(self) -> dict[str, int]:
         """Those that are set."""
         return {name: value for name in self.allowed if (value := getattr(self, name)) is not None}
+
+    @property
+    def tunable(self) -> list[str]:
+        return [item.name for item in fields(self) if item.metadata["is_tuned"]]
+
+    @property
+    def tuned_settings(self) -> dict[str, int]:
+        return {name: value for name, value in self.settings.items() if name in self.tunable}
 
     @property
     def digest(self) -> str:

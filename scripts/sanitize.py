@@ -12,6 +12,7 @@ import numpy as np
 import attnkit
 from attnkit import gallery, nn
 from attnkit.arrays import DTYPES
+from attnkit.gpu import hopper
 from attnkit.stage_base import Stage
 from attnkit.verify import accuracy, gradients
 from attnkit.verify.cases import Shape
@@ -109,6 +110,10 @@ def main() -> None:
         cases += [(stage, dtype, shape, *variant) for shape in shapes for variant in variants(shape)]
     cases += [(stage, dtype, DECODED, False, {}) for stage, dtype in kernels if stage.takes_variants]
     cases += [(stage, "float16", DECODED, *variant) for stage in stages[2:4] for variant in variants(DECODED)]
+    if stages[-1].name == "gpu.hopper":
+        hopper.ONE_PASS_LENGTH = {False: 1, True: 1}
+        one_pass = attnkit.stage("gpu.hopper", atomics=1)
+        cases += [(one_pass, "float16", shape, False, {"causal": True}) for shape in (*SHAPES[:2], MANY_HEADS[0])]
     for case in cases:
         check(*case)
     caches: list[Any] = [(*kernel, *each) for kernel in kernels if kernel[0].takes_variants for each in CACHES]

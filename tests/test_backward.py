@@ -15,11 +15,13 @@ from helpers import (
     assert_gradients_meet,
     assert_same_bits,
     both_devices,
+    card,
     every_backward,
     every_fast_backward,
     normal_like,
     on,
     on_kernels,
+    problem,
     random_call,
     require,
     run_backward,
@@ -28,7 +30,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnkit
-from attnkit import arrays, gallery
+from attnkit import arrays, gallery, launch
+from attnkit.gpu import hopper
 from attnkit.verify import gradients
 from attnkit.verify.cases import OPTIONS, SHAPES, VARIANTS, Shape
 
@@ -319,3 +322,47 @@ def test_a_part_of_the_keys_takes_the_merged_result(stage, dtype, offset):
     first, second = (as_dict(attnkit.attention_backward(d_out, q, k[x], v[x], out, lse, stage=stage)) for x in parts)
     found = {"q": first["q"] + second["q"], **{x: np.concatenate([first[x], second[x]], 2) for x in "kv"}}
     assert_gradients_meet(gradients.expect(d_out, q, k, v), found)
+
+
+@pytest.fixture
+def one_pass(monkeypatch):
+    monkeypatch.setattr(hopper, "ONE_PASS_LENGTH", {False: 1, True: 1})
+    return attnkit.stage("gpu.hopper", atomics=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "options", [{}, {"causal": True}, {"causal": True, "q_offset": -133, "layout": "blhd"}], ids=str
+)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(1, 1, 1, 17, 1, 64, 64),
+        Shape(2, 6, 2, 393, 257, 64, 64),
+        Shape(1, 2, 1, 383, 650, 128, 128),
+        Shape(2, 2, 2, 130, 130, 88, 40),
+        Shape(3, 100, 50, 70, 140, 24, 64),  # more work items than multiprocessors
+    ],
+    ids=str,
+)
+def test_hopper_in_one_pass(one_pass, shape, options):
+    inputs, launched = shape.random_inputs(F16, options.get("layout", "bhld")), []
+    with launch.watching(lambda each: (launched.append(each.kernel.name), each.start())):
+        assert_accurate_gradients(one_pass, *inputs, **options)
+    assert launched[-2:] == ["hopper_backward", "round_d_q"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [3, 30])
+def test_one_pass_with_all_scores_far_below_zero(one_pass, size):
+    """The keys that pad the last tile then have infinite weights."""
+    q, k, v = Shape(1, 1, 1, 100, 70, 128, 128).random_inputs(F16)
+    assert_accurate_gradients(one_pass, size + q, -size + k / 8, v, closure=False)
+
+
+def test_atomics_are_used_only_where_they_are_asked_for():
+    def passes(stage, **options):
+        return len(attnkit.stage(stage).backward_programs(problem(F16, 128, length=8192, **options), card(90)))
+
+    assert [passes("gpu.hopper:atomics=1"), passes("gpu.hopper:atomics=1", deterministic=True)] == [1, 2]
+    assert [passes("gpu.hopper"), passes("gpu.hopper:atomics=0")] == [2, 2]

@@ -182,6 +182,13 @@ def test_variants_compile_backward(name, variant):
     assert_backward_compiles(name, card(90), problem(F16, 128, **options))
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_hoppers_one_pass_compiles(dim):
+    traced = problem(BF16, dim, length=8192, causal=True)
+    assert assert_backward_compiles("gpu.hopper:atomics=1", card(90), traced) <= 48
+    assert_all_compile_and_fit(card(90), backward.rounding_program(traced, card(90)))
+
+
 def test_hopper_claims_only_its_own_architecture():
     assert [capability for capability in SHARED_KB if not hopper.GpuHopper().why_not_on(capability)] == [90]
 

@@ -1,12 +1,14 @@
 """The host half of the forward vector kernel: choose tiles and threads, lay out scratch memory, run the job."""
 
 import functools
+import math
 from types import ModuleType
 from typing import NamedTuple
 
 import numpy as np
 
-from attnkit.cpu import hooks, parallel, record, rows, scratch
+from attnkit.arrays import BFLOAT16
+from attnkit.cpu import hooks, parallel, record, rows, scratch, tiles
 from attnkit.cpu.fields import (
     address,
     forward_fields,
@@ -31,6 +33,7 @@ class Plan(NamedTuple):
     block_q: int
     block_kv: int
     threads: int
+    on_amx: bool = False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -47,8 +50,13 @@ def plan(problem: Problem, block_q: int | None, block_kv: int | None, most_threa
     )
 
 
+def suits_amx(problem: Problem) -> bool:
+    fits = problem.dtype == BFLOAT16 and problem.dim >= 16 and problem.dim % 2 == problem.v_dim % tiles.ROWS == 0
+    return fits and not (problem.variant and problem.variant.hooks.kept) and tiles.are_usable()
+
+
 def run(simd: ModuleType, problem: Problem, operands: Operands, plan: Plan, sequences: Sequences | None = None) -> None:
-    """`simd` is cpu/simd.py, or a copy. `sequences` may stand in for those of a ragged problem."""
+    """`simd` is cpu/simd.py, a copy, or amx.py. `sequences` may stand in for those of a ragged problem."""
     (fixed, scratch_bytes), operands = _fixed_fields(problem, plan), with_plain_table(operands)
     if is_uniform(problem, operands):
         table = _uniform_table(problem, plan.lanes)
@@ -73,9 +81,10 @@ def _uniform_table(problem: Problem, lanes: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=1024)
 def _fixed_fields(problem: Problem, plan: Plan) -> tuple[tuple[float, ...], int]:
-    """The values of `record.FIXED_FIELDS`, and the size of all threads' scratch."""
+    """The values of the record's fixed fields, and the size of all threads' scratch."""
     layout = _scratch_layout(problem, plan)
     values = {
+        "multiply": 0,
         **shared_fields(problem, hooks.hooks(problem.causal, problem.variant, problem.sum_dtype)),
         **plan._asdict(),
         **layout,
@@ -83,18 +92,29 @@ def _fixed_fields(problem: Problem, plan: Plan) -> tuple[tuple[float, ...], int]
         "write_rows": rows.writer(problem.out_dtype).address,
         "lowest": np.finfo(problem.sum_dtype).min,
     }
-    return tuple(values[name] for name, _ in record.FIXED_FIELDS), plan.threads * layout["scratch_per_thread"]
+    if plan.on_amx:  # q must stay a bfloat16, so it takes only the power of two in its factor
+        fraction, exponent = math.frexp(values["q_scale"])
+        values |= {
+            "q_scale": 2.0 ** (exponent - 1) * bool(fraction),
+            "score_scale": 2 * fraction * values["score_scale"],
+        }
+        values["multiply"] = tiles.multiplier().address
+    fields = *record.FIXED_FIELDS, *record.AMX_FIELDS
+    return tuple(values[name] for name, _ in fields), plan.threads * layout["scratch_per_thread"]
 
 
 def _scratch_layout(problem: Problem, plan: Plan) -> dict[str, int]:
     """One thread's scores, keys, values and panels. Queries and results pass through the keys' buffer too."""
-    size, keys = problem.sum_dtype.itemsize, min(plan.block_kv, problem.kv_len) + SPARE_ROWS
+    size = problem.sum_dtype.itemsize
+    keys = (plan.block_kv if plan.on_amx else min(plan.block_kv, problem.kv_len)) + SPARE_ROWS
     row_bytes = pitch(problem) * size
     buffer_bytes = round_up(max(keys, plan.lanes) * row_bytes, HOST.vector_bytes)
     panels = ceil_div(min(plan.block_q, problem.q_len), plan.lanes)
     score_bytes = keys * HOST.vector_bytes
     keys_at = score_bytes * (3 if problem.variant else 1)  # a bias and a mask are laid out like the scores
-    panels_at = keys_at + 2 * buffer_bytes
+    narrow_at, narrow_pitch = keys_at + 2 * buffer_bytes, 2 * round_up(problem.dim, tiles.DEPTH) | 64
+    turned_at = narrow_at + plan.on_amx * plan.block_kv * narrow_pitch
+    panels_at = turned_at + plan.on_amx * round_up(problem.v_dim, plan.lanes) * HOST.vector_bytes
     panel_bytes = panel_vectors.py_func(problem.dim, problem.v_dim) * HOST.vector_bytes
     return {
         "pitch": row_bytes // size,
@@ -102,6 +122,9 @@ def _scratch_layout(problem: Problem, plan: Plan) -> dict[str, int]:
         "mask_at": 2 * score_bytes,
         "keys_at": keys_at,
         "values_at": keys_at + buffer_bytes,
+        "narrow_at": narrow_at,
+        "narrow_pitch": narrow_pitch,
+        "turned_at": turned_at,
         "panels_at": panels_at,
-        "scratch_per_thread": panels_at + panels * panel_bytes,
+        "scratch_per_thread": panels_at + panels * panel_bytes + plan.on_amx * tiles.ROWS * HOST.vector_bytes,
     }

@@ -27,7 +27,8 @@ _TENSOR = np.dtype(_fields(np.int64, "data batch_stride head_stride row_stride c
 _ADDRESSES = _fields(np.int64, "lse row_max row_sum sinks words sequence_table scratch")  # the first four may be 0
 _PAGES = _fields(np.int64, "page_table k_scales v_scales")  # addresses, or 0
 _FORWARD = [*_fields(_TENSOR, "q k v out bias mask"), *_PAGES, *_ADDRESSES, ("kept_factor", np.float64)]
-JOB = np.dtype([*_FORWARD, *FIXED_FIELDS], align=True)
+AMX_FIELDS = _fields(np.int64, "multiply narrow_at narrow_pitch turned_at")
+JOB = np.dtype([*_FORWARD, *FIXED_FIELDS, *AMX_FIELDS], align=True)
 JOB_TYPE = numba.from_dtype(JOB)
 TAKEN_AT = JOB_TYPE.offset("taken")
 

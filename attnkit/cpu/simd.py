@@ -8,7 +8,6 @@ compact buffers, which is also where 16-bit inputs are widened.
 Next limit: one core.
 """
 
-import functools
 from typing import Any
 
 import numpy as np
@@ -25,13 +24,13 @@ from attnkit.cpu.panels import (
     set_aside,
     start_panel,
 )
-from attnkit.cpu.pointers import advance, at_address, call, fetch_and_add
-from attnkit.cpu.record import JOB_TYPE, TAKEN_AT
-from attnkit.cpu.tasks import clear, sequence_at, sequence_of, task_count
+from attnkit.cpu.pointers import advance, at_address, call
+from attnkit.cpu.record import JOB_TYPE
+from attnkit.cpu.tasks import clear, next_rows, sequence_at
 from attnkit.cpu.vector import add_outer_product, as_vectors, exp, filled, lane_count, maximum, multiply_add
+from attnkit.once import once
 
-_BLOCKS_PER_SUM = 32
-_LEAST_QUERIES = 64  # in a task
+BLOCKS_PER_SUM = 32
 _LOW_HALF = 2**32 - 1
 
 
@@ -125,7 +124,7 @@ def attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: i
         if block_keys == 0:
             continue
         kv_row, kv_pos = kv_row + first, kv_pos + first
-        if blocks_done > 0 and blocks_done % _BLOCKS_PER_SUM == 0:
+        if blocks_done > 0 and blocks_done % BLOCKS_PER_SUM == 0:
             for i in range(0, queries, lanes):
                 set_aside(job, panel_at(job, panels, i // lanes))
         blocks_done += 1
@@ -152,35 +151,19 @@ def attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: i
         finish_panel(job, panel, batch, head, q_row + i, min(lanes, rows - i), queries - i, k, scalar)
 
 
-@functools.cache
+@once
 def worker(sums: np.dtype) -> Any:
     """`work(job_address, thread)`, which takes tasks until none is left. Any number may run at once."""
     scalar = sums.type
 
     def work(job_address: int, thread: int) -> int:
         job = pointers.record_at(job_address, JOB_TYPE)
-        taken, number = at_address(job_address + TAKEN_AT, np.int64), 0
-        total, scratch = task_count(job), job.scratch + thread * job.scratch_per_thread
+        scratch, claim = job.scratch + thread * job.scratch_per_thread, (0, 0, 0)
         clear(scratch, job.panels_at)  # the spare rows are read, and stale subnormal numbers are slow
         while True:
-            # Long tasks spread the cost of packing. They shrink towards the end, so that threads finish together.
-            size = job.block_q // job.lanes
-            if job.threads > 1:
-                share = (total - fetch_and_add(taken, 0)) // (3 * job.threads)
-                size = min(size, max(share, _LEAST_QUERIES // job.lanes, 1))
-            first = fetch_and_add(taken, size)
-            end = min(first + size, total)
-            if first >= total:
+            claim, head, q_begin, rows = next_rows(job, job_address, claim)
+            if rows == 0:
                 return 0
-            while first < end:
-                number = sequence_of(job, first, number)
-                sequence = sequence_at(job, number)
-                per_head = (sequence.q_room + job.lanes - 1) // job.lanes
-                # A head's panels are counted from its last: under a causal mask those see the most keys.
-                head, done = divmod(first - sequence.first_task, per_head)
-                count = min(end - first, per_head - done)
-                q_begin = (per_head - done - count) * job.lanes
-                attend(job, scratch, number, head, q_begin, min(count * job.lanes, sequence.q_room - q_begin), scalar)
-                first += count
+            attend(job, scratch, claim[0], head, q_begin, rows, scalar)
 
     return jit.c_function(work, pointers.signature(2), sums.name)

@@ -11,7 +11,7 @@ from attnkit.problem import Backward, Operands, Problem
 from attnkit.stage_base import Stage, setting
 
 if TYPE_CHECKING:
-    from attnkit.cpu import decode_job
+    from attnkit.cpu import decode_job, job
 
 MAX_SCORE_BYTES = 2**32
 _BLOCK_SIZES = range(1, 4097)
@@ -87,10 +87,16 @@ class CpuSimd(CpuStage):
     block_kv: int | None = setting(_BLOCK_SIZES)
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
-        from attnkit.cpu import job, vector
+        from attnkit.cpu import vector
 
-        plan = job.plan(problem, self.block_q, self.block_kv, self.most_threads())
-        return {"source": "cpu/simd.py", "vectors": vector.HOST.name, **plan._asdict()}
+        _, plan = self._kernel(problem, operands)
+        sizes = {name: value for name, value in plan._asdict().items() if name != "on_amx"}
+        return {"source": "cpu/amx.py" if plan.on_amx else "cpu/simd.py", "vectors": vector.HOST.name, **sizes}
+
+    def _kernel(self, problem: Problem, operands: Operands) -> "tuple[ModuleType, job.Plan]":
+        from attnkit.cpu import job
+
+        return self.module(), job.plan(problem, self.block_q, self.block_kv, self.most_threads())
 
     def most_threads(self) -> int:
         return 1
@@ -98,7 +104,8 @@ class CpuSimd(CpuStage):
     def forward(self, problem: Problem, operands: Operands) -> None:
         from attnkit.cpu import job
 
-        job.run(self.module(), problem, operands, job.plan(problem, self.block_q, self.block_kv, self.most_threads()))
+        module, plan = self._kernel(problem, operands)
+        job.run(module, problem, operands, plan)
 
     def why_no_backward(self, problem: Problem) -> str | None:
         return None
@@ -116,7 +123,7 @@ class CpuParallel(CpuSimd):
     name = "cpu.parallel"
     idea = "that kernel on every core, with tasks taken dynamically"
 
-    threads: int | None = setting(range(1, 1025))
+    threads: int | None = setting(range(1, 1025), is_tuned=False)
 
     def most_threads(self) -> int:
         from attnkit.cpu import parallel
@@ -139,13 +146,24 @@ class CpuParallel(CpuSimd):
             return super().forward(problem, operands)
         decode_job.run(problem, operands, plan)
         if plan.the_rest:
-            job.run(self.module(), problem, operands, job.plan(problem, None, None, self.most_threads()), plan.the_rest)
+            module, long_plan = self._kernel(problem, operands)
+            job.run(module, problem, operands, long_plan, plan.the_rest)
+
+    def _kernel(self, problem: Problem, operands: Operands) -> "tuple[ModuleType, job.Plan]":
+        from attnkit.cpu import amx, job
+
+        module, plan = super()._kernel(problem, operands)
+        if self._keeps_to_simd(operands) or not job.suits_amx(problem):
+            return module, plan
+        return amx, plan._replace(block_kv=amx.BLOCK_KV, on_amx=True)
+
+    def _keeps_to_simd(self, operands: Operands) -> bool:
+        """Row statistics are for a backward pass, which must meet the very scores of its own kernel."""
+        return bool(self.block_q or self.block_kv or self.is_own or operands.row_max is not None)
 
     def _decoding(self, problem: Problem, operands: Operands) -> "decode_job.Plan | None":
         from attnkit.cpu import decode_job
 
-        # Row statistics are for a backward pass, which must meet the very scores of its own kernel.
-        wants_panels = self.block_q or self.block_kv or self.is_own or operands.row_max is not None
-        if wants_panels or not (problem.few_queries or problem.ragged):
+        if self._keeps_to_simd(operands) or not (problem.few_queries or problem.ragged):
             return None
         return decode_job.plan(problem, operands, self.most_threads())

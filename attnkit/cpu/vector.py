@@ -41,10 +41,9 @@ def instruction_set(machine: str, features: str) -> InstructionSet:
     return InstructionSet("generic", 2 * 16, 2)  # 16 of 16
 
 
-_features = numba.config.CPU_FEATURES  # set where the user has chosen Numba's target
-HOST = instruction_set(
-    platform.machine(), llvmlite.binding.get_host_cpu_features().flatten() if _features is None else _features
-)
+_chosen = numba.config.CPU_FEATURES  # set where the user has chosen Numba's target
+FEATURES = llvmlite.binding.get_host_cpu_features().flatten() if _chosen is None else _chosen
+HOST = instruction_set(platform.machine(), FEATURES)
 
 
 class Vector(types.Type):
@@ -133,6 +132,21 @@ def times_unless_zero(typing: Any, a: Any, b: Any) -> Any:
         return builder.select(builder.fcmp_ordered("==", x, x.type(None)), x, builder.fmul(x, y))
 
     return a(a, a), emit
+
+
+@intrinsic
+def paired(typing: Any, low: Any, high: Any) -> Any:
+    """Two vectors of float32 rounded to bfloat16, in the two halves of each lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        words = ir.VectorType(ir.IntType(32), low.lanes)
+        half, sixteen, upper = (words([value] * low.lanes) for value in (0x8000, 16, -0x10000))
+        first, second = (builder.add(builder.bitcast(x, words), half) for x in arguments)
+        return builder.bitcast(
+            builder.or_(builder.lshr(first, sixteen), builder.and_(second, upper)), arguments[0].type
+        )
+
+    return low(low, low), emit
 
 
 @intrinsic

@@ -18,6 +18,7 @@ from attnkit.gpu.params import POINTER, TENSOR, Placement, placement
 from attnkit.gpu.views import View, views
 from attnkit.launch import Launch
 from attnkit.problem import ADD, Backward, Operands, Problem
+from attnkit.sizes import ceil_div, round_up
 from attnkit.variants.derivative import MAX_SOURCES
 
 # The host's copy of `struct Backward` in cuda_src/backward/arguments.cuh.
@@ -33,6 +34,7 @@ BACKWARD = np.dtype(
         *((name, TENSOR) for name in ("d_out", "d_q", "d_k", "d_v")),
         *((name, POINTER) for name in ("rows", "d_lse", "d_sinks")),
         ("totals", _TOTALS),
+        ("d_q_sums", POINTER),
     ]
 )
 _ROW_THREADS, _ROWS_PER_BLOCK = 256, 32  # of 0_row_terms.cu
@@ -42,6 +44,7 @@ class Pass(NamedTuple):
     makes_d_q: bool = False
     makes_d_k: bool = False
     makes_d_v: bool = False
+    shares_d_q: bool = False  # see cuda_src/backward/d_q_shares.cuh
 
     def columns(self, dim: int, v_dim: int) -> int:
         """Of the gradients that it sums."""
@@ -66,11 +69,12 @@ class Places(NamedTuple):
     addresses: tuple[int, ...]
     totals: tuple[Any, ...]
     phases: tuple[int, ...]
+    d_q_sums: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Differentiable(Decoding):
-    """A stage with a backward pass. Its settings are for the forward pass alone."""
+    """A stage with a backward pass. Its tiles are set for the forward pass alone."""
 
     def why_no_backward(self, problem: Problem) -> str | None:
         if (keys := problem.kv_heads * (problem.batch * problem.kv_len + problem.sequences)) > MAX_ROWS:
@@ -80,6 +84,9 @@ class Differentiable(Decoding):
     @abstractmethod
     def joins_key_passes(self, problem: Problem) -> bool:
         """Whether the registers hold d_k and d_v together."""
+
+    def takes_one_pass(self, problem: Problem, inputs: list[View]) -> bool:
+        return False
 
     @abstractmethod
     def pass_program(self, problem: Problem, gpu: Gpu, its: Pass, inputs: list[View]) -> Program: ...
@@ -92,12 +99,15 @@ class Differentiable(Decoding):
         """A forward kernel with the passes' arithmetic, built with ONLY_HUGE_TILES."""
 
     def backward_programs(self, problem: Problem, gpu: Gpu, inputs: list[View] | None = None) -> list[Program]:
-        """The pass for d_q comes first."""
+        """Any pass for d_q comes first."""
+        inputs = inputs or views(problem, None)
+        if self.takes_one_pass(problem, inputs):
+            return [self.pass_program(problem, gpu, Pass(False, True, True, True), inputs)]
         of_keys = [Pass(False, True, True)]
         if not self.joins_key_passes(problem):
             of_keys = [Pass(makes_d_k=True), Pass(makes_d_v=True)]
         passes = [Pass(makes_d_q=True), *of_keys]
-        return [self.pass_program(problem, gpu, each, inputs or views(problem, None)) for each in passes]
+        return [self.pass_program(problem, gpu, each, inputs) for each in passes]
 
     def backward(self, problem: Problem, operands: Operands, backward: Backward) -> None:
         operands = staging.readable(problem, operands._replace(lse=_contiguous(operands.lse)))
@@ -108,13 +118,18 @@ class Differentiable(Decoding):
         rows, scratch = launch.scratch(4 * problem.rows, problem.sum_dtype), self.scratch(problem)
         tensors = [View(x.data.ptr, x.strides, x.shape, x.itemsize) for x in (d_out, *backward[2:5])]
         sums, limbs, starts, bias_strides = backward.totals or (None, None, (), (0,) * 4)
+        at, d_q_sums = placement(operands), None
+        if not problem.is_empty and self.takes_one_pass(problem, [*views(problem, at)[:3], tensors[0]]):
+            d_q_sums = launch.scratch(problem.rows * round_up(problem.dim, 64), np.float32)
+            d_q_sums.data.memset_async(0, d_q_sums.nbytes)
         places = Places(
             tuple(tensors),
             tuple(map(params.pointer, (rows, d_lse, backward.d_sinks))),
             (params.pointer(sums), params.pointer(limbs), starts + (0,) * (MAX_SOURCES - len(starts)), bias_strides),
             backward.totals.phases if backward.totals else (ADD,),
+            params.pointer(d_q_sums),
         )
-        for each in _launches(self, problem, placement(operands), places, params.pointer(scratch)):
+        for each in _launches(self, problem, at, places, params.pointer(scratch)):
             each()
 
     def _with_statistics(self, problem: Problem, operands: Operands) -> Operands:
@@ -145,6 +160,11 @@ def row_terms_program(problem: Problem, gpu: Gpu, load_bytes: int = 16) -> Progr
     return program_for(plain, "backward/0_row_terms.cu", f"sm_{gpu.capability}", words=words, load_bytes=load_bytes)
 
 
+def rounding_program(problem: Problem, gpu: Gpu) -> Program:
+    sizes = {"dim": round_up(problem.dim, 64), "threads": _ROW_THREADS}
+    return program_for(problem.but(causal=False), "backward/6_round_d_q.cu", f"sm_{gpu.capability}", **sizes)
+
+
 @functools.lru_cache(maxsize=1024)
 def _launches(
     stage: Differentiable, problem: Problem, at: Placement, places: Places, scratch_address: int
@@ -152,12 +172,13 @@ def _launches(
     gpu, (q, k, v, out), d_out = cuda_runtime.current_gpu(), views(problem, at), places.tensors[0]
     first = row_terms_program(problem, gpu, min(out.row_alignment, d_out.row_alignment))
     passes = [] if problem.is_empty else stage.backward_programs(problem, gpu, [q, k, v, d_out])
-    cuda_compiler.build_together(first, *passes)
+    last = [rounding_program(problem, gpu)] if places.d_q_sums else []
+    cuda_compiler.build_together(first, *passes, *last)
 
     types, tensors = (params.dtype(problem), BACKWARD), [params.tensor(*x[:2], x.itemsize) for x in places.tensors]
 
     def values(phase: int) -> tuple[Any, Any]:
-        return params.fields(problem, at), (*tensors, *places.addresses, (*places.totals, phase))
+        return params.fields(problem, at), (*tensors, *places.addresses, (*places.totals, phase), places.d_q_sums)
 
     def bind(program: Program, phase: int) -> Launch:
         items = order.plan(problem, gpu, program.macro("BLOCK_OWN"), not program.macro("MAKES_D_Q"))
@@ -165,10 +186,15 @@ def _launches(
         return stage.bind_pass(program, problem, gpu, given)
 
     blocks = problem.batch * problem.heads * order.tile_count(problem, _ROWS_PER_BLOCK)
+    rounding_blocks = ceil_div(problem.rows * round_up(problem.dim, 64) // 16, _ROW_THREADS)
     return [
         launch.Kernel(first, "row_terms", types).bind(blocks, (_ROW_THREADS,), *values(ADD)),
         *(bind(each, phase) for each in passes[:1] for phase in places.phases),
         *(bind(each, ADD) for each in passes[1:]),
+        *(
+            launch.Kernel(each, "round_d_q", types).bind(rounding_blocks, (_ROW_THREADS,), *values(ADD))
+            for each in last
+        ),
     ]
 
 

@@ -43,7 +43,7 @@ class Decoding(GpuStage):
 
     @property
     def decodes(self) -> bool:
-        return not (self.settings or self.is_own)
+        return not (self.tuned_settings or self.is_own)
 
     def why_unsupported(self, problem: Problem) -> str | None:
         if problem.quantized and not self.decodes:

@@ -20,6 +20,7 @@ from attnkit.sizes import round_up
 from attnkit.stage_base import setting
 
 MAX_DIM = 256
+ONE_PASS_LENGTH = {False: 4096, True: 8192}  # by `causal`. Below it, the float32 copy of d_q costs what it saves.
 _CONSUMER_ROWS = 64
 _WARPGROUP = 128
 _SWIZZLE_ROWS = 8  # the copy engine's boxes must start on a multiple of these
@@ -43,6 +44,7 @@ class GpuHopper(Differentiable):
 
     block_q: int | None = setting((128, 192))
     block_kv: int | None = setting(range(32, 257, 16))
+    atomics: int | None = setting((0, 1), is_tuned=False)  # 1 gives up repeatable bits of d_q for speed
 
     def why_not_on(self, capability: int) -> str | None:
         return None if capability == 90 else "it needs compute capability 9.0"
@@ -52,7 +54,7 @@ class GpuHopper(Differentiable):
             return f"it takes float16 and bfloat16, not {problem.dtype}"
         if max(problem.dim, problem.v_dim) > MAX_DIM:
             return f"it takes dim and v_dim up to {MAX_DIM}, not {problem.dim} and {problem.v_dim}"
-        if (reason := super().why_unsupported(problem)) or not self.settings:
+        if (reason := super().why_unsupported(problem)) or not self.tuned_settings:
             return reason
         tiles, gpu = self.tiles(problem), cuda_runtime.current_gpu()
         needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]
@@ -118,6 +120,13 @@ class GpuHopper(Differentiable):
     def joins_key_passes(self, problem: Problem) -> bool:
         return pass_tiles.hold_both_key_gradients(problem)
 
+    def takes_one_pass(self, problem: Problem, inputs: list[View]) -> bool:
+        is_long = min(problem.q_len, problem.kv_len) >= ONE_PASS_LENGTH[problem.causal]
+        fits = problem.dim <= 128 and problem.v_dim <= round_up(problem.dim, 64) and all(map(tensor_map.suits, inputs))
+        return (
+            bool(self.atomics) and is_long and fits and problem.is_plain and not (problem.deterministic or self.is_own)
+        )
+
     def pass_program(self, problem: Problem, gpu: Gpu, its: Pass, inputs: list[View]) -> Program:
         gathers, copy_bytes = not all(map(tensor_map.suits, inputs)), min(view.row_alignment for view in inputs)
         tiles = pass_tiles.for_hopper(problem, its, gathers)
@@ -125,7 +134,7 @@ class GpuHopper(Differentiable):
             problem,
             "backward/5_hopper.cu",
             "sm_90a",
-            wgmma.header(problem.dtype, tiles["block_walked"], tiles["dim"], tiles["v_dim"]),
+            wgmma.header(problem.dtype, tiles["block_walked"], tiles["dim"], tiles["v_dim"], *[64] * its.shares_d_q),
             **tensor_core_choices(problem, its),
             **tiles,
             loader=f"WarpLoader<{copy_bytes}>" if gathers else "TmaLoader",

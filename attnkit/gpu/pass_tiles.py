@@ -30,6 +30,9 @@ def for_mma(problem: Problem, gpu: Gpu, its: Pass) -> dict[str, int]:
 
 def for_hopper(problem: Problem, its: Pass, gathers: bool) -> dict[str, int]:
     dim, v_dim = round_up(problem.dim, 32), round_up(problem.v_dim, 32)
+    if its.shares_d_q:
+        walked, stages = 128 if dim <= 64 else 64, {"own_stages": 1, "qk_stages": 3, "ov_stages": 3}
+        return {"dim": dim, "v_dim": v_dim, "block_own": 128, "block_walked": walked, **stages, "overlaps": True}
     row_bytes = {"qk_stages": 2 * round_up(dim, 64), "ov_stages": 2 * round_up(v_dim, 64)}
     # At dim 64 the pass for d_q is bound by exp, and has the registers for a third consumer.
     block_own = 192 if its.makes_d_q and max(dim, v_dim) <= 64 and problem.is_plain and not gathers else 128

@@ -92,9 +92,9 @@ def _candidates(stage: Stage, given: Mapping[str, Sequence[int]]) -> list[Stage]
         is_short = stage.is_own or len(allowed) <= _MOST_VALUES
         return allowed if is_short else [size for size in _USUAL_SIZES if size in allowed][-_MOST_VALUES:]
 
-    if "threads" in given and not hasattr(stage, "program"):
-        raise ValueError("threads is the caller's to choose, and is not tuned")
-    values = {name: usual(x) for name, x in stage.allowed.items() if name != "threads" or hasattr(stage, "program")}
+    if untuned := given.keys() & stage.allowed.keys() - set(stage.tunable):
+        raise ValueError(f"{min(untuned)} is the caller's to choose, and is not tuned")
+    values = {name: usual(stage.allowed[name]) for name in stage.tunable}
     values |= {name: listed(name, each) for name, each in given.items()}
     if not values:
         raise ValueError(f"{stage} has no settings to tune")

@@ -1,10 +1,11 @@
 // The backward pass of gpu.hopper. Read pass.cuh first; the techniques are those of forward/5_hopper.cu.
-// Macros: DIM and V_DIM (padded), BLOCK_OWN, BLOCK_WALKED, the three rings' STAGES, LOADER, OVERLAPS, and
-// those of the headers.
+// Macros: DIM and V_DIM (padded), BLOCK_OWN, BLOCK_WALKED, the three rings' STAGES, LOADER, OVERLAPS,
+// SHARES_D_Q, and those of the headers.
 //
 // Each warp of the producer has one duty, so that none waits for another's free slot. While one consumer works between
 // its products, the other keeps the tensor cores busy. If the registers and rings allow it (OVERLAPS), a step's
 // gradient products wait for the consumer's next turn, so that they and its next scores run with no gap.
+#include "backward/d_q_shares.cuh"
 #include "backward/strip.cuh"
 #include "common/shared_memory.cuh"
 #include "hopper/loaders.cuh"
@@ -32,6 +33,7 @@ struct Shared {
   OwnTiles own[CONSUMERS][OWN_STAGES];
   SharedTile<BLOCK_WALKED, DIM> qk[QK_STAGES];
   SharedTile<BLOCK_WALKED, V_DIM> ov[OV_STAGES];
+  ScorePool<SHARES_D_Q * BLOCK_WALKED> pool;
   Announcement steps[STEP_STAGES];
   Job jobs[2];
   RingBarriers<OWN_STAGES> own_barriers[CONSUMERS];
@@ -142,6 +144,9 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       if constexpr (MAKES_D_QK) finish_products<0>(d_qk, rounded_d_scores), qk.release_previous();
     };
 
+    DqShares<SHARES_D_Q * BLOCK_WALKED> shares{shared.pool, consumer};
+    auto keys_of = [&](int owner) -> auto& { return shared.own[owner][0].qk; };
+
     own.wait();
     bool has_previous = false, last = false;
     NO_UNROLL while (!last) {
@@ -149,12 +154,22 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       qk.wait();
       ov.wait();
       if (TAKES_TURNS) turns.wait();
-      if (has_previous) start_gradient_products();
-      start_product_transposed(weights, own.current().qk, qk.current());
-      if (OVERLAPS) finish_products<1>();  // which frees the rounded factors' registers for the next product
+      if constexpr (SHARES_D_Q) {
+        Fragment<PANEL_COLUMNS> share = {};
+        shares.start(share, keys_of);
+        if (has_previous) start_gradient_products();
+        finish_products<0>(share);
+        turns.pass();  // early, so that the other consumer's products fill the gap
+        start_product_transposed(weights, own.current().qk, qk.current());
+        shares.add(share, p, b, item.batch);
+      } else {
+        if (has_previous) start_gradient_products();
+        start_product_transposed(weights, own.current().qk, qk.current());
+        if (OVERLAPS) finish_products<1>();  // which frees the rounded factors' registers for the next product
+      }
       if (has_previous) release_their_tiles();
       if constexpr (MAKES_D_QK) start_product_transposed(d_scores, own.current().ov, ov.current());
-      if (TAKES_TURNS) turns.pass();
+      if (TAKES_TURNS && !SHARES_D_Q) turns.pass();
 
       if (steps.count) steps.leave_previous();  // here, since there is now nothing to do but wait
       const Announcement& announced = steps.wait();
@@ -167,16 +182,18 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       strip.differentiate(weights, d_scores, p, b, own_terms, announced.terms, learner, [&] {
         if constexpr (MAKES_D_QK) finish_products<0>(d_scores);
         if constexpr (!MAKES_D_V) ov.release_previous();
-        if (last) own.release();
+        if (last && !SHARES_D_Q) own.release();
       });
       steps.advance();
 
       if constexpr (MAKES_D_V) rounded_weights.round_from(weights);
       if constexpr (MAKES_D_QK) rounded_d_scores.round_from(d_scores);
+      if constexpr (SHARES_D_Q) shares.pool_scores(rounded_d_scores, item, top, announced.step.block.first);
       if (OVERLAPS) has_previous = true;
       else run_gradient_products();
     }
     if (OVERLAPS) run_gradient_products();
+    if constexpr (SHARES_D_Q) shares.finish(turns, keys_of, p, b, item.batch), own.release();
     store_gradients(d_qk, d_v, p, b, item, top);
   }
   learner.finish(b.totals);

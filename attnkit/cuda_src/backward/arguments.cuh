@@ -32,4 +32,5 @@ struct Backward {
   const Sum* d_lse;
   Sum* d_sinks;
   Totals totals;
+  float4* d_q_sums;  // see d_q_sums.cuh
 };

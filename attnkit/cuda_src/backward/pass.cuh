@@ -3,7 +3,7 @@
 // d_q sums over keys, and d_k and d_v over queries. So the first pass gives each block a tile of queries to *own* and
 // has it *walk* the keys, and the second swaps those roles. Both recompute the scores, which makes seven products where
 // five would do. In return every sum stays in one block's registers: no atomics, no float32 copy, and the same bits on
-// every run.
+// every run. d_q_shares.cuh makes the other trade.
 //
 // In either pass, with `qk` for a side's q or k and `ov` for its d_out or v, a step is
 //   scores    = own.qk walked.qk^T      d_qk += d_scores walked.qk

@@ -69,4 +69,9 @@ INLINE float reciprocal(float x) {
   return y;
 }
 
+// Four sums in one instruction, from compute capability 9.0.
+INLINE void add_atomically(float4* target, float4 x) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+}
+
 }  // namespace ptx

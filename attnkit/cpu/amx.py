@@ -1,0 +1,133 @@
+"""cpu.parallel in bfloat16 on AMX: the loop of simd.py, with both products on the matrix unit.
+
+Queries stay on the lanes, so the softmax and every variant's hooks are the same. The unit takes its right operand with
+neighbours paired in each lane, which is how q and the weights are rounded, and its left one row by row, so v is turned.
+Next limit: exp, which takes longer than the products.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from attnkit.cpu import jit, pointers
+from attnkit.cpu.pages import copy_keys
+from attnkit.cpu.panels import OUT, ROW_MAX, ROW_SUM, finish_panel, panel_at, set_aside, start_panel
+from attnkit.cpu.pointers import address_of, advance, at_address, call
+from attnkit.cpu.record import JOB_TYPE
+from attnkit.cpu.simd import BLOCKS_PER_SUM, prepare_scores, stretch
+from attnkit.cpu.tasks import clear, next_rows, sequence_at
+from attnkit.cpu.tiles import DEPTH
+from attnkit.cpu.vector import HOST, as_vectors, exp, filled, maximum, multiply_add, paired, transpose, vector_at
+from attnkit.once import once
+
+LANES = HOST.vector_bytes // 4
+BLOCK_KV = 2 * LANES  # in pairs, a square
+
+
+@jit.inline
+def _whole_steps(count: int) -> int:
+    return (count + DEPTH - 1) // DEPTH * DEPTH
+
+
+@jit.inline
+def _pair_queries(q: Any, dim: int) -> None:
+    for d in range(0, _whole_steps(dim), 2):
+        q[d // 2] = paired(q[d], q[d + 1]) if d < dim else filled(q, 0)
+
+
+@jit.inline
+def _narrow_keys(job: Any, wide: Any, keys: int, narrow: int) -> None:
+    for key in range(keys):
+        bits = at_address(address_of(advance(wide, key * job.pitch)), np.uint32)
+        target = at_address(narrow + key * job.narrow_pitch, np.uint16)
+        for d in range(job.dim):
+            target[d] = bits[d] >> 16
+
+
+@jit.inline
+def _turn_values(job: Any, wide: Any, keys: int, square: Any, turned: Any) -> None:
+    """A vector for each column. Zeros follow the keys: a weight of 0 times a stale NaN would be NaN."""
+    for left in range(0, job.v_dim, LANES):
+        for key in range(0, BLOCK_KV, 2):
+            start, zero = address_of(advance(wide, key * job.pitch + left)), filled(square, 0)
+            first = vector_at(square, start) if key < keys else zero
+            square[key // 2] = paired(first, vector_at(square, start + 4 * job.pitch) if key + 1 < keys else zero)
+        transpose(square, advance(turned, left))
+
+
+@jit.inline
+def _softmax_into_pairs(scores: Any, keys: int, totals: Any) -> Any:
+    """As `simd.online_softmax`, but the weights are rounded, and padded with zeros to whole steps."""
+    new_max = totals[ROW_MAX]
+    for key in range(keys):
+        new_max = maximum(scores[key], new_max)
+    scores[keys], from_block = filled(scores, -np.inf), filled(scores, 0)
+    for pair in range((keys + 1) // 2):
+        first, second = exp(scores[2 * pair] - new_max), exp(scores[2 * pair + 1] - new_max)
+        scores[pair], from_block = paired(first, second), from_block + (first + second)
+    for pair in range((keys + 1) // 2, _whole_steps(keys) // 2):
+        scores[pair] = filled(scores, 0)
+    correction = exp(totals[ROW_MAX] - new_max)
+    totals[ROW_MAX], totals[ROW_SUM] = new_max, multiply_add(totals[ROW_SUM], correction, from_block)
+    return correction
+
+
+@jit.inline
+def _attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: int) -> None:
+    scores = as_vectors(at_address(scratch, np.float32))
+    panels = as_vectors(at_address(scratch + job.panels_at, np.float32))
+    wide, k, v = at_address(scratch + job.keys_at, np.float32), scratch + job.narrow_at, scratch + job.turned_at
+    sequence, batch, kv_head = sequence_at(job, number), 0 if job.packed else number, head // job.group
+    queries = max(0, min(rows, sequence.q_length - q_begin))
+    whose = job.words, job.batch_origin + number, job.head_origin + head
+    q_row, q_pos = sequence.q_start + q_begin, sequence.q_pos + q_begin
+
+    for i in range(0, rows, LANES):
+        panel = panel_at(job, panels, i // LANES)
+        start_panel(job, panel, batch, head, q_row + i, max(0, min(LANES, queries - i)), wide)
+        _pair_queries(panel[0], job.dim)
+
+    for j in range(0, sequence.kv_length if queries else 0, BLOCK_KV):
+        kv_row, kv_pos, block_keys = sequence.kv_start + j, sequence.kv_pos + j, min(BLOCK_KV, sequence.kv_length - j)
+        if stretch(call(job.keys_seen, (*whose, q_pos, queries, kv_pos, block_keys)))[1] == 0:
+            continue
+        copy_keys(job, job.k, job.k_scales, (number, kv_head, kv_row, block_keys), job.dim, wide)
+        _narrow_keys(job, wide, block_keys, k)
+        copy_keys(job, job.v, job.v_scales, (number, kv_head, kv_row, block_keys), job.v_dim, wide)
+        _turn_values(job, wide, block_keys, scores, as_vectors(at_address(v, np.float32)))
+        for i in range(0, queries, LANES):
+            count, panel = min(LANES, queries - i), panel_at(job, panels, i // LANES)
+            first, keys = stretch(call(job.keys_seen, (*whose, q_pos + i, count, kv_pos, block_keys)))
+            if keys == 0:
+                continue
+            if j // BLOCK_KV % BLOCKS_PER_SUM == BLOCKS_PER_SUM - 1:
+                set_aside(job, panel)
+            first, keys, (q, _, totals) = first - first % DEPTH, keys + first % DEPTH, panel
+            seen_keys, out, steps = k + first * job.narrow_pitch, advance(totals, OUT), _whole_steps(keys)
+            call(job.multiply, (scratch, 0, steps, seen_keys, job.narrow_pitch, address_of(q), _whole_steps(job.dim)))
+            prepare_scores(job, scratch, batch, head, (q_row + i, count, kv_row + first, keys), np.float32)
+            tile = *whose, q_pos + i, count, kv_pos + first, keys
+            call(job.edit_scores, (scratch, scratch + job.bias_at, scratch + job.mask_at, *tile))
+            correction = _softmax_into_pairs(scores, keys, totals)
+            for column in range(job.v_dim):
+                out[column] = out[column] * correction
+            call(job.multiply, (address_of(out), 1, job.v_dim, v + 2 * first, 4 * LANES, scratch, steps))
+
+    for i in range(0, rows, LANES):
+        panel = panel_at(job, panels, i // LANES)
+        finish_panel(job, panel, batch, head, q_row + i, min(LANES, rows - i), queries - i, wide, np.float32)
+
+
+@once
+def worker(sums: np.dtype) -> Any:
+    def work(job_address: int, thread: int) -> int:
+        job = pointers.record_at(job_address, JOB_TYPE)
+        scratch, claim = job.scratch + thread * job.scratch_per_thread, (0, 0, 0)
+        clear(scratch, job.panels_at)
+        while True:
+            claim, head, q_begin, rows = next_rows(job, job_address, claim)
+            if rows == 0:
+                return 0
+            _attend(job, scratch, claim[0], head, q_begin, rows)
+
+    return jit.c_function(work, pointers.signature(2))

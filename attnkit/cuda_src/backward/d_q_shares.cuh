@@ -1,0 +1,85 @@
+// With `atomics=1`, on long sequences, Hopper's pass for d_k and d_v makes d_q too: five products, not seven.
+//
+// A block's share of d_q is d_scores k, over its own keys. It is added to a float32 copy with atomics, so the last bits
+// change from run to run, and 6_round_d_q.cu then rounds that copy. The consumers pool their d_scores in shared memory,
+// and each takes 64 x 64 of the product, which halves the atomics. That needs no waiting beyond their turns: at its
+// turn the second consumer finds both halves of the last step, and the first those of the step before.
+#pragma once
+#include "backward/d_q_sums.cuh"
+#include "backward/pass.cuh"
+#include "hopper/products.cuh"
+#include "ptx/barriers.cuh"
+#include "ptx/mma.cuh"
+
+// Two steps of each consumer.
+template <int Queries> struct ScorePool {
+  SharedTile<WARPGROUP_ROWS, Queries> d_scores[2][2];  // a row for each key
+  int2 places[2][2];                                   // the head and the first query
+};
+template <> struct ScorePool<0> {};
+
+template <int Queries> struct DqShares {
+  static constexpr bool SPLITS_QUERIES = Queries > WARPGROUP_ROWS;  // or else the columns
+  ScorePool<Queries>& pool;
+  int consumer;
+  int turn = 0, steps = 0;  // of this work item
+
+  INLINE int due_step() const { return turn - 2 + consumer; }
+
+  // `keys(c)` is that consumer's tile of k. If no step is due, the product is of stale tiles, and `add` drops it.
+  template <class Keys> INLINE void start(Fragment<PANEL_COLUMNS>& share, Keys keys) const {
+    const int half = consumer * PANEL_COLUMNS;
+    ptx::wgmma_begin();
+    UNROLL for (int c = 0; c < 2; ++c) {
+      const auto a = describe(pool.d_scores[c][due_step() & 1], SPLITS_QUERIES ? half : 0);
+      const auto b = describe(keys(c), SPLITS_QUERIES ? 0 : half);
+      UNROLL for (int key = 0; key < WARPGROUP_ROWS; key += 16) {
+        const int down = key * PANEL_COLUMNS * sizeof(Element);
+        ptx::Wgmma<PANEL_COLUMNS>::transposed_times(share.registers, a + down, b + down, c || key);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  INLINE void add(Fragment<PANEL_COLUMNS>& share, const Params& p, const Backward& b, int batch) {
+    const u32 step = due_step();
+    ++turn;
+    if (step >= steps) return;
+    const auto [head, first_query] = pool.places[consumer][step % 2];
+    const int half = consumer * PANEL_COLUMNS, left = SPLITS_QUERIES ? 0 : half;
+    const int top = first_query + (SPLITS_QUERIES ? half : 0) + warp_index() % 4 * 16 + fragment_row(0);
+    float4* sums = d_q_run(p, b, batch * p.heads + head, top, left) + lane_in_quad();
+    UNROLL for (int c = 0; c < PANEL_COLUMNS / QUAD; c += 4, sums += p.q_len * i64(QUAD))
+      UNROLL for (int r = 0; r < 2; ++r)
+        if (top + 8 * r < p.q_len)
+          ptx::add_atomically(sums + 8 * r * QUAD, {share(r, c), share(r, c + 1), share(r, c + 2), share(r, c + 3)});
+  }
+
+  template <class Packed>
+  INLINE void pool_scores(Packed& d_scores, const WorkItem& item, int first_key, int first_query) {
+    // Keys past the end have any weight at all, and 0 times infinity is NaN.
+    if (const int keys = item.kv_end - first_key; keys < 16)
+      UNROLL for (int i = 0; i < Queries / 4; ++i) d_scores.registers[i] *= fragment_row(i % 2) < keys;
+    ptx::named_wait(3 + consumer, ptx::WARPGROUP);  // no warp still reads this slot
+    auto& tile = pool.d_scores[consumer][steps % 2];
+    UNROLL for (int query = 0; query < Queries; query += 16)
+      ptx::store_matrices(&tile.near(warp_index() % 4 * 16, query, lane() % 16, lane() / 16 * 8),
+                          d_scores.registers + query / 4);
+    if (threadIdx.x % ptx::WARPGROUP == 0) pool.places[consumer][steps % 2] = {item.head, first_query};
+    ptx::publish_to_async_units();
+    ++steps;
+  }
+
+  // Two more turns, after which neither consumer reads either tile of k.
+  template <class InTurn, class Keys>
+  INLINE void finish(const InTurn& turns, Keys keys, const Params& p, const Backward& b, int batch) {
+    NO_UNROLL while (turn < steps + 2) {
+      Fragment<PANEL_COLUMNS> share = {};
+      turns.wait();
+      start(share, keys);
+      finish_products<0>(share);
+      add(share, p, b, batch);
+      turns.pass();
+    }
+  }
+};
