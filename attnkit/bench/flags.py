@@ -104,6 +104,7 @@ def parser() -> argparse.ArgumentParser:
     )
     flag("rivals", "also time these, through your own PyTorch (no name: all)", nargs="*", choices=rivals.DEVICES)
     flag("threads", "for cpu.parallel and torch (default: all cores)", type=positive)
+    flag("sustained", "time half-second rounds with no rests, at the card's power limit", action="store_true")
     flag("num_runs", "rounds to take the median of (default: 5)", type=positive)
     flag(
         "time_limit",

@@ -37,6 +37,29 @@ _FUNCTIONS = (
     Function("softcap function", "score_mod", _softcap),
 )
 
+
+def _filled(length: int, dim: int, **changes: int) -> Shape:
+    """With about the tokens and the width of the GPU grid."""
+    return _square(16384 // length, 2048 // dim, length, dim)._replace(**changes)
+
+
+_BLHD = Extras(given=(("layout", "blhd"),))
+_ODD_SHAPES = [
+    *((_filled(length, dim), False) for length in (197, 577, 1500, 3000) for dim in (64, 128)),
+    *((_filled(length, 128), True) for length in (1500, 3000)),
+    *((_filled(4096, dim, kv_len=77), False) for dim in (64, 128)),
+    *(
+        (shape, causal)
+        for shape in (
+            _filled(4096, 80),
+            _filled(4096, 96),
+            _filled(4096, 192, v_dim=128),
+            _filled(4096, 128, heads=32, kv_heads=8),
+        )
+        for causal in (False, True)
+    ),
+]
+
 GRIDS = {
     "cpu": [
         Workload("cpu", DTYPES["float32"], _square(1, heads, length, dim), causal)
@@ -44,10 +67,14 @@ GRIDS = {
         for causal in (False, True)
     ],
     "gpu": [
-        Workload("gpu", BFLOAT16, _square(16384 // length, 2048 // dim, length, dim), causal)
+        Workload("gpu", BFLOAT16, _filled(length, dim), causal)
         for dim in (64, 128, 256)
         for causal in (False, True)
         for length in (1024, 4096, 16384)
+    ],
+    "odd": [
+        *(Workload("gpu", BFLOAT16, shape, causal) for shape, causal in _ODD_SHAPES),
+        *(Workload("gpu", BFLOAT16, _filled(4096, 128), causal, _BLHD) for causal in (False, True)),
     ],
     "variants": [
         *(Workload("gpu", BFLOAT16, _VARIANT_SHAPE, True, Extras(functions=(each,))) for each in _FUNCTIONS),

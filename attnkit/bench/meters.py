@@ -57,6 +57,14 @@ def one_round(call: Call, device: str, estimate: float) -> float:
     return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count)
 
 
+def sustained_round(call: Call, device: str, estimate: float) -> float:
+    """With no rest, and long enough for a GPU to meet its power limit. The second half is timed."""
+    count = max(1, round(_ROUND_SECONDS["gpu"] / estimate))
+    for _ in range(count):
+        call()
+    return seconds_per_call(call, device, count)
+
+
 def least_seconds(call: Call, device: str) -> float:
     """The best of a few rounds, for a ceiling."""
     call()  # compiles

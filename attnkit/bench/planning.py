@@ -44,7 +44,11 @@ def plan(flags: argparse.Namespace) -> Plan:
 def checked_workloads(flags: argparse.Namespace, defaults: dict[str, Sizes]) -> list[Workload]:
     options = _extras(flags)
     chosen = [
-        workload._replace(backward=flags.backward, extras=workload.extras._replace(deterministic=flags.deterministic))
+        workload._replace(
+            backward=flags.backward,
+            sustained=flags.sustained,
+            extras=workload.extras._replace(deterministic=flags.deterministic),
+        )
         for device, sizes in defaults.items()
         for workload in _workloads(flags, device, options, sizes)
     ]

@@ -65,10 +65,11 @@ def race(
         else:
             ready.append((contender, result, call, estimate))
 
+    one_round = meters.sustained_round if workload.sustained else meters.one_round
     for number in range(rounds):
         report(f"round {number + 1} of {rounds}")
         for _, result, call, estimate in ready:
-            result.round_seconds.append(meters.one_round(call, device, estimate))
+            result.round_seconds.append(one_round(call, device, estimate))
     report("ceilings")
     for contender, result, call, _ in ready:
         if with_roofs and contender.attends and contender.runs_here:

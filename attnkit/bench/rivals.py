@@ -15,8 +15,8 @@ from attnkit.variants import tape
 from attnkit.variants.lowering import Code
 from attnkit.variants.table import Mirror
 
-DEVICES = {"cudnn": "gpu", "flash2": "gpu", "efficient": "gpu", "flex": "gpu", "torch": "cpu"}
-_BACKENDS = {"cudnn": "CUDNN", "flash2": "FLASH", "efficient": "EFFICIENT", "torch": "FLASH"}
+DEVICES = {"cudnn": "gpu", "flash2": "gpu", "efficient": "gpu", "flex": "gpu", "sdpa": "gpu", "torch": "cpu"}
+_BACKENDS = {"cudnn": "CUDNN", "flash2": "FLASH", "efficient": "EFFICIENT", "torch": "FLASH", "sdpa": ""}
 _TORCH_NAMES = {"equal": "eq", "power": "pow", "rint": "round"}
 _TORCH_NAMES |= {op: f"bitwise_{op}" for op in ("left_shift", "right_shift")}
 
@@ -137,9 +137,11 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
+    if not backend and task.call.layout == "blhd":
+        raise UnsupportedError("it is timed only in the bhld layout")
     per_pair = [x for x in (task.operands.bias, task.operands.mask) if x is not None]
     if (
-        task.options.keys() - {"causal", "bias", "mask", "dropout", "seed", "deterministic"}
+        task.options.keys() - {"causal", "bias", "mask", "dropout", "seed", "deterministic", "layout"}
         or len(per_pair) + task.problem.causal > 1
     ):
         raise UnsupportedError("it takes only dropout and one of causal, a bias and a mask")
@@ -149,13 +151,17 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
         "dropout_p": task.options.get("dropout", 0.0),
         "attn_mask": _tensor(per_pair[0]) if per_pair else None,
     }
-    chosen = getattr(SDPBackend, f"{backend}_ATTENTION")
+    attend = torch.nn.functional.scaled_dot_product_attention
+    if task.call.layout == "blhd":
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
 
     def call() -> Any:
-        with sdpa_kernel(chosen):
-            return torch.nn.functional.scaled_dot_product_attention(q, k, v, **options)
+        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+            out = attend(q, k, v, **options)
+        return out.transpose(1, 2) if task.call.layout == "blhd" else out
 
-    return call
+    # Naming a backend takes longer than a tiny call does.
+    return call if backend else functools.partial(attend, q, k, v, **options)
 
 
 def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:

@@ -68,9 +68,12 @@ def against_rivals(races: list[list[Result]]) -> Iterator[RenderableType]:
     ratios = defaultdict(list)
     for results in races if len(races) > 1 else ():
         timed = [result for result in results if not result.skipped]
-        for rival in (result for result in timed if result.kind == "rival"):
+        rivals = {result.name: result.seconds for result in timed if result.kind == "rival"}
+        if rivals and sum(result.kind == "rival" for result in results) > 1:
+            rivals["the fastest rival"] = min(rivals.values())
+        for name, seconds in rivals.items():
             for stage in (result for result in timed if result.kind == "stage"):
-                ratios[stage.name, rival.name].append(rival.seconds / stage.seconds)
+                ratios[stage.name, name].append(seconds / stage.seconds)
     for (stage_name, rival_name), values in ratios.items():
         yield Text(
             f"{stage_name} over {rival_name}: geometric mean {statistics.geometric_mean(values):.3f}x, "

@@ -57,9 +57,10 @@ class Workload(NamedTuple):
     backward: bool = False
     rotates: bool = False  # calls go round copies of k and v, so that no cache holds the next one's
     cached: Cached | None = None
+    sustained: bool = False
 
     def labels(self) -> list[str]:
-        return self.extras.labels() + (self.cached.labels() if self.cached else [])
+        return self.extras.labels() + (self.cached.labels() if self.cached else []) + ["sustained"] * self.sustained
 
     def least_bytes(self, problem: Problem) -> int:
         arrays = self.cached.least_bytes(self.shape, self.dtype) if self.cached else problem.least_bytes()
