@@ -282,9 +282,10 @@ def test_explain_takes_options_on_the_host():
 def test_a_call_like_an_earlier_one_skips_its_checks_and_nothing_else(monkeypatch):
     first, second = (on("gpu", *Shape(2, 4, 4, 4, 4, 64, 64).random_inputs(F16, seed=seed)) for seed in (1, 2))
     calls = [({}, first), ({}, second), ({"layout": "blhd"}, first), ({"causal": True}, first), ({"scale": 0.5}, first)]
-    calls += [({}, list(map(view, second))) for view in VIEWS.values()] + [({}, [x[0] for x in first])]
-    for options, inputs in calls * 2:
+    for options, inputs in [*calls, ({}, [x[0] for x in first])] * 2:
         assert_meets(accuracy.expect(*inputs, **options), [attnkit.attention(*inputs, **options)])
+    for view in [*VIEWS.values()] * 2:
+        assert_meets(accuracy.expect(*second), [attnkit.attention(*map(view, second))])
     with pytest.raises(TypeError, match="causal must be"):
         attnkit.attention(*first, causal=1)
     wanted = attnkit.attention(*second, return_lse=True)[0]

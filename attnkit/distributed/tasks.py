@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from attnkit.problem import HUGE_LSE, Operands, Problem, sum_dtype
 from attnkit.stage_base import Stage
 from attnkit.variants.table import Table
 from attnkit.variants.variant import Variant
+
+_queuing = threading.Lock()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,39 +59,39 @@ class Partial(NamedTuple):
 
 def attend(settings: Settings, block: Block, is_whole: bool, *inputs: Array) -> Partial:
     """From q, k, v, the mask and the bias. Unless it `is_whole`, the result keeps the dtype of the sums."""
-    with _beside(inputs[0]) as library:
-        call, problem, operands = _place(settings, block, *inputs)
-        problem = problem if is_whole else problem.but(out_dtype=problem.sum_dtype)
+    call, problem, operands = _place(settings, block, *inputs)
+    problem = problem if is_whole else problem.but(out_dtype=problem.sum_dtype)
 
-        def run(stage: Stage, *wanted: str) -> list[Array]:
-            out = library.empty(call.out_shape, problem.out_dtype)
-            rows = {name: library.empty(call.rows_shape, problem.sum_dtype) for name in wanted}
-            api.forward(stage, problem, operands._replace(out=out, **rows))
-            return [out, *rows.values()]
+    def run(library: Any, stage: Stage, *wanted: str) -> list[Array]:
+        out = library.empty(call.out_shape, problem.out_dtype)
+        rows = {name: library.empty(call.rows_shape, problem.sum_dtype) for name in wanted}
+        api.forward(stage, problem, operands._replace(out=out, **rows))
+        return [out, *rows.values()]
 
-        out, lse = run(stage := _stage(settings, problem, False), "lse")
+    with _beside(operands.q) as library:
+        out, lse = run(library, stage := _stage(settings, problem, False), "lse")
         found = Partial(out, lse, library.ones_like(lse))
-        if stage.is_own or problem.is_empty or not (huge := _is_huge(lse)).any():
-            return found
-        # Such an `lse` has lost the row's sum. A backward pass must also meet the very scores of its own kernel.
-        exact = run(_stage(settings, problem, settings.has_backward), "row_max", "row_sum")
+    if stage.is_own or problem.is_empty or not (huge := _is_huge(lse)).any():
+        return found
+    # Such an `lse` has lost the row's sum. A backward pass must also meet the very scores of its own kernel.
+    with _beside(out) as library:
+        exact = run(library, _stage(settings, problem, settings.has_backward), "row_max", "row_sum")
+        huge = library.asarray(huge)
         return Partial(*map(library.where, (huge[..., None], huge, huge), exact, found))
 
 
 def merge(*parts: Partial) -> Partial:
     with _beside(parts[0].out):
-        outs, row_maxes, row_sums = zip(*parts, strict=True)
-        shares, row_max, row_sum = merging.shares_of(row_maxes, row_sums)
-        return Partial(merging.weighted_sum(outs, shares, "bhld"), row_max, row_sum)
+        return _merged(*parts)
 
 
 def finish(dtype: np.dtype, sinks: np.ndarray | None, *parts: Partial) -> tuple[Array, ...]:
     """`out`, `lse`, `row_max` and `row_sum`."""
     with _beside(parts[0].out) as library:
-        whole = merge(*parts) if len(parts) > 1 else parts[0]
+        whole = _merged(*parts) if len(parts) > 1 else parts[0]
         if sinks is not None:  # one more key, whose value is 0
             scores = library.broadcast_to(library.asarray(sinks)[:, None], whole.row_max.shape)
-            whole = merge(whole, Partial(library.zeros_like(whole.out[..., :1]), scores, library.ones_like(scores)))
+            whole = _merged(whole, Partial(library.zeros_like(whole.out[..., :1]), scores, library.ones_like(scores)))
         return whole.out.astype(dtype, copy=False), whole.row_max + library.log(whole.row_sum), *whole[1:]
 
 
@@ -98,13 +101,13 @@ def differentiate(
     """This pair's share of the gradients of q, k and v, and in those shapes, of whatever `wrt` names."""
     *inputs, d_out, d_lse, out, lse, row_max, row_sum = given
     learned = [Target(key, shape, lse.dtype) for key, shape in zip(settings.wrt, shapes, strict=True)]
+    call, problem, operands = _place(settings, block, *inputs)
+    if row_max is None and not is_whole and _is_huge(lse).any():
+        raise FloatingPointError(
+            f"an lse past {HUGE_LSE} in size is too coarse to share a row among chunks of keys, as happens when a "
+            "large finite bias hides a whole row. Use attention_vjp, which keeps more"
+        )
     with _beside(d_out) as library:
-        call, problem, operands = _place(settings, block, *inputs)
-        if row_max is None and not is_whole and _is_huge(lse).any():
-            raise FloatingPointError(
-                f"an lse past {HUGE_LSE} in size is too coarse to share a row among chunks of keys, as happens when a "
-                "large finite bias hides a whole row. Use attention_vjp, which keeps more"
-            )
         statistics = {"lse": lse, "row_max": row_max, "row_sum": row_sum}
         operands = operands._replace(
             out=out, **{x: library.ascontiguousarray(y) for x, y in statistics.items() if y is not None}
@@ -168,17 +171,28 @@ def _stage(settings: Settings, problem: Problem, backward: bool) -> Stage:
     return stage
 
 
-def _is_huge(lse: Array) -> Array:
+def _merged(*parts: Partial) -> Partial:
+    outs, row_maxes, row_sums = zip(*parts, strict=True)
+    shares, row_max, row_sum = merging.shares_of(row_maxes, row_sums)
+    return Partial(merging.weighted_sum(outs, shares, "bhld"), row_max, row_sum)
+
+
+def _is_huge(lse: Array) -> np.ndarray:
+    lse = arrays.to_numpy(lse)
     return np.isfinite(lse) & (abs(lse) > HUGE_LSE)
 
 
 @contextlib.contextmanager
 def _beside(array: Array) -> Iterator[Any]:
-    """On that array's device. A task must end only when its kernels have: the next may use another stream."""
-    array = arrays.as_array("a chunk", array)
-    library = arrays.library(arrays.device_of(array))
-    with cuda_runtime.using(arrays.gpu_of(array)), np.errstate(all="ignore"):
-        yield library
-        if library is not np:
-            (done := library.cuda.Event(block=True, disable_timing=True)).record()
-            done.synchronize()
+    """On that array's device, with its library."""
+    if (gpu_id := arrays.gpu_of(arrays.as_array("a chunk", array))) is None:
+        with np.errstate(all="ignore"):
+            yield np
+        return
+    cupy = cuda_runtime.cupy()
+    with cuda_runtime.using(gpu_id):
+        # One thread at a time, or all would compile each of CuPy's kernels at once, which takes minutes.
+        with _queuing, np.errstate(all="ignore"):
+            yield cupy
+            (done := cupy.cuda.Event(block=True, disable_timing=True)).record()
+        done.synchronize()  # the next task may use another stream
