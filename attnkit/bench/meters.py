@@ -41,8 +41,11 @@ class Stopwatch:
         return cuda_runtime.cupy().cuda.get_elapsed_time(*self._events) / 1000
 
 
-def seconds_per_call(call: Call, device: str, count: int = 1) -> float:
-    with Stopwatch(device) as watch:
+def seconds_per_call(call: Call, device: str, count: int = 1, untimed: int = 0) -> float:
+    watch = Stopwatch(device)
+    for _ in range(untimed):
+        call()
+    with watch:
         for _ in range(count):
             call()
     return watch.seconds / count
@@ -52,17 +55,14 @@ def one_round(call: Call, device: str, estimate: float) -> float:
     """A rest, then back-to-back calls: 8 on the GPU and 50 ms of them on the CPU, or fewer if they are slow."""
     count = max(1, round(_ROUND_SECONDS[device] / estimate))
     time.sleep(_REST)
-    if count > 1:
-        call()  # untimed: it wakes the threads, or fills the GPU's queue
-    return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count)
+    untimed = int(count > 1)  # it wakes the threads, or fills the GPU's queue
+    return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count, untimed)
 
 
 def sustained_round(call: Call, device: str, estimate: float) -> float:
     """With no rest, and long enough for a GPU to meet its power limit. The second half is timed."""
     count = max(1, round(_ROUND_SECONDS["gpu"] / estimate))
-    for _ in range(count):
-        call()
-    return seconds_per_call(call, device, count)
+    return seconds_per_call(call, device, count, untimed=count)
 
 
 def least_seconds(call: Call, device: str) -> float:

@@ -69,7 +69,7 @@ class KVCache:
         )
         self._gpu_id = arrays.gpu_of(pools[0].pages)
         self._last_rows, self._last_was_padded = 0, False  # of the last append
-        self._plain: dict[tuple[int, ...], Call] = {}  # the last call with no options, by `causal` and the shape of q
+        self._plain: dict[tuple[Any, ...], Call] = {}  # the last call with no options but `causal` and the layout
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_plain": {}}  # in a copy, its views would no longer be views
@@ -136,15 +136,16 @@ class KVCache:
         It takes the same options, less those that say where the keys are. It is causal by default.
         """
         q, targets = check_like_cache("q", q, self._dtype, self._gpu_id), self._targets(sequences)
-        is_plain = not options and targets is None and type(causal) is bool
+        layout = options.get("layout", "bhld")
+        is_plain = options.keys() <= {"layout"} and targets is None and (type(causal), type(layout)) == (bool, str)
         with cuda_runtime.using(self._gpu_id):
             # Checking is a good part of a step's time, and the steps of a loop are all alike.
-            if is_plain and (call := self._plain.get((causal, *q.shape))):
-                call = call._replace(operands=call.operands._replace(q=four_axes(q, "bhld")))
+            if is_plain and (call := self._plain.get((causal, layout, *q.shape))):
+                call = call._replace(operands=call.operands._replace(q=four_axes(q, layout)))
             else:
                 call = self._check_call(q, targets, causal, options)
                 if is_plain:
-                    self._plain = {(causal, *q.shape): call._replace(operands=call.operands._replace(q=None))}
+                    self._plain = {(causal, layout, *q.shape): call._replace(operands=call.operands._replace(q=None))}
             self._check_positions(call, targets, options)
         return api.run(call, stage, return_lse, out)
 

@@ -155,28 +155,28 @@ class MultiHeadAttention(Layer):
     def qkv(self, x: Array) -> tuple[Array, ...]:
         """What it attends with, each (batch, heads, length, dim)."""
         with cuda_runtime.using(self._gpu_id):
-            return tuple(each.astype(self._dtype, order="C") for each in self._project(x))
+            return tuple(each.swapaxes(1, 2).astype(self._dtype, order="C") for each in self._project(x))
 
     def _attend(self, q: Array, k: Array, v: Array, cache: KVCache | None) -> Array:
-        (batch, heads, length, dim), attend = q.shape, functools.partial(api.attention, q, k, v)
-        out = (np.empty if self._gpu_id is None else launch.scratch)((batch, length, heads, dim), q.dtype)
         if cache is not None:
-            cache.append(k, v)
-            attend = functools.partial(cache.attend, q)
+            cache.append(k, v, layout="blhd")
         if not self._plain:
-            attend(out=out.swapaxes(1, 2), **self._options)
-        elif out.size:
-            if cache is not None:
-                k, v = cache._read_together(slice(None))
-            out[...] = plainly.attention(q, k, v, self._options["causal"]).swapaxes(1, 2)
-        return out.reshape(batch, length, heads * dim)
+            attend = functools.partial(api.attention, q, k, v) if cache is None else functools.partial(cache.attend, q)
+            out = attend(layout="blhd", **self._options)
+        elif not q.size:
+            out = q
+        else:
+            k, v = (k.swapaxes(1, 2), v.swapaxes(1, 2)) if cache is None else cache._read_together(slice(None))
+            out = plainly.attention(q.swapaxes(1, 2), k, v, self._options["causal"]).swapaxes(1, 2)
+        out = out.reshape(*q.shape[:2], self._shape[0])
+        return out if self._gpu_id is None else launch.kept_for_graphs(out)
 
     def _project(self, x: Array) -> tuple[Array, Array, Array]:
+        """Each (batch, length, heads, dim)."""
         if (x := self._taken("x", x)).ndim != 3:
             raise ValueError(f"x must be (batch, length, width), got shape {x.shape}")
         parts = self._qkv(x, self._plain).reshape(*x.shape[:2], 3, self._heads, x.shape[2] // self._heads)
-        parts = parts.transpose(2, 0, 3, 1, 4)
-        return parts[0], parts[1], parts[2]
+        return parts[:, :, 0], parts[:, :, 1], parts[:, :, 2]
 
 
 class Vocabulary(Layer):

@@ -30,8 +30,7 @@ struct Change {
 };
 
 extern "C" __global__ __launch_bounds__(THREADS) void claim(const Ledger ledger, const Batch batch) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::queue_behind_previous_kernel();
   Shared& shared = shared_memory<Shared>();
   auto for_each_change = [&](auto apply) {
     __syncthreads();

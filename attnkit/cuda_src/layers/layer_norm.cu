@@ -25,8 +25,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void layer_norm(const Stored* x
   const i64 row = i64(blockIdx.x) * (THREADS / ROW_THREADS) + threadIdx.x / ROW_THREADS, start = row * PACKS;
   if (WIDTH % 4 == 0 && blockIdx.x == 0 && threadIdx.x < 2)
     ptx::prefetch(threadIdx.x ? bias : weight, WIDTH * sizeof(Sum));
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::queue_behind_previous_kernel();
   if (row >= rows) return;
 
   auto read = [&](int pack) {

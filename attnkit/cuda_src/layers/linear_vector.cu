@@ -18,8 +18,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void linear_vector(const Pack<E
   weight += i64(output) * packs;
   if (lane() == 0) ptx::prefetch(weight, packs * sizeof(*weight));
   const Sum own_bias = bias[output];
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::queue_behind_previous_kernel();
 
   Sum sums[ROWS] = {};
   NO_UNROLL for (int first = lane(); first < packs; first += PACKS_AT_ONCE * WARP) {

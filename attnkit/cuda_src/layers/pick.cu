@@ -81,8 +81,7 @@ INLINE int sample(const Logits& logits, Sum largest, double temperature, int top
 extern "C" __global__ __launch_bounds__(THREADS) void pick(const Element* all_logits, const i64 row_stride,
                                                            const int vocab_size, const Text text,
                                                            const double temperature, const int top_k) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+  ptx::queue_behind_previous_kernel();
   const Logits logits{all_logits + blockIdx.x * row_stride, vocab_size};
   const i64 position = text.last_positions[blockIdx.x] + 1, index = blockIdx.x * text.room + position;
 

@@ -18,6 +18,12 @@ INLINE void wait_for_previous_kernel() {
 #endif
 }
 
+// For a kernel that takes less time than a launch does. A run of them all start at once, and each waits for its turn.
+INLINE void queue_behind_previous_kernel() {
+  let_next_kernel_start();
+  wait_for_previous_kernel();
+}
+
 // Brings aligned runs of 16 bytes into the L2 cache. That is safe before the wait, since all writes go there too.
 INLINE void prefetch(const void* start, u32 bytes) {
 #if __CUDA_ARCH__ >= 900
