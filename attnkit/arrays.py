@@ -104,6 +104,11 @@ def broadcast_strides(array: Array) -> tuple[int, ...]:
     return tuple([stride if size > 1 else 0 for size, stride in zip(array.shape, array.strides, strict=True)])
 
 
+def unbroadcast(array: Array) -> Array:
+    """What the caller has broadcast shrinks again, so that no copy of it could be large."""
+    return array if all(array.strides) else array[tuple(slice(None if step else 1) for step in array.strides)]
+
+
 def overlap(first: Array, second: Array) -> bool:
     """Whether two arrays have a byte in common. Interleaved slices of one buffer have none."""
     return first.size > 0 and second.size > 0 and np.shares_memory(_footprint(first), _footprint(second))

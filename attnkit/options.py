@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnkit.arrays import DTYPES, Array
+from attnkit.arrays import DTYPES, Array, unbroadcast
 from attnkit.checks import check_array_option, check_number, is_integer
 from attnkit.problem import Problem
 
@@ -66,9 +66,7 @@ def _per_pair(name: str, array: Array, problem: Problem) -> Array:
     whole = problem.batch, problem.heads, problem.q_len, problem.kv_len
     if array.ndim > 4 or any(size not in (1, full) for size, full in zip(array.shape[::-1], whole[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to (batch, heads, q_len, kv_len) = {whole}; got shape {array.shape}")
-    array = array[(None,) * (4 - array.ndim)] if array.ndim < 4 else array
-    # What the caller has broadcast shrinks again, so that no copy of it could be large.
-    return array if all(array.strides) else array[tuple(slice(None if step else 1) for step in array.strides)]
+    return unbroadcast(array[(None,) * (4 - array.ndim)] if array.ndim < 4 else array)
 
 
 def _mask(name: str, value: Any, problem: Problem) -> Array:

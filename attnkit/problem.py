@@ -243,5 +243,9 @@ def _on_host(integers: Array, least: int, most: int) -> np.ndarray:
     return to_numpy(integers).astype(np.int64).clip(least, most)
 
 
+def is_huge(lse: np.ndarray) -> np.ndarray:
+    return np.isfinite(lse) & (np.abs(lse) > HUGE_LSE)
+
+
 def sum_dtype(dtype: np.dtype) -> np.dtype:
     return DTYPES["float64" if dtype.itemsize == 8 else "float32"]

@@ -11,13 +11,13 @@ import numpy as np
 
 from attnkit.cpu import jit, pointers
 from attnkit.cpu.pages import copy_keys
-from attnkit.cpu.panels import OUT, ROW_MAX, ROW_SUM, finish_panel, panel_at, set_aside, start_panel
+from attnkit.cpu.panels import OUT, finish_panel, panel_at, set_aside, start_panel
 from attnkit.cpu.pointers import address_of, advance, at_address, call
 from attnkit.cpu.record import JOB_TYPE
-from attnkit.cpu.simd import BLOCKS_PER_SUM, prepare_scores, stretch
+from attnkit.cpu.simd import BLOCKS_PER_SUM, largest_so_far, prepare_scores, stretch, update_totals
 from attnkit.cpu.tasks import clear, next_rows, sequence_at
 from attnkit.cpu.tiles import DEPTH
-from attnkit.cpu.vector import HOST, as_vectors, exp, filled, maximum, multiply_add, paired, transpose, vector_at
+from attnkit.cpu.vector import HOST, as_vectors, exp, filled, paired, transpose, vector_at
 from attnkit.once import once
 
 LANES = HOST.vector_bytes // 4
@@ -58,18 +58,14 @@ def _turn_values(job: Any, wide: Any, keys: int, square: Any, turned: Any) -> No
 @jit.inline
 def _softmax_into_pairs(scores: Any, keys: int, totals: Any) -> Any:
     """As `simd.online_softmax`, but the weights are rounded, and padded with zeros to whole steps."""
-    new_max = totals[ROW_MAX]
-    for key in range(keys):
-        new_max = maximum(scores[key], new_max)
+    new_max = largest_so_far(scores, keys, totals)
     scores[keys], from_block = filled(scores, -np.inf), filled(scores, 0)
     for pair in range((keys + 1) // 2):
         first, second = exp(scores[2 * pair] - new_max), exp(scores[2 * pair + 1] - new_max)
         scores[pair], from_block = paired(first, second), from_block + (first + second)
     for pair in range((keys + 1) // 2, _whole_steps(keys) // 2):
         scores[pair] = filled(scores, 0)
-    correction = exp(totals[ROW_MAX] - new_max)
-    totals[ROW_MAX], totals[ROW_SUM] = new_max, multiply_add(totals[ROW_SUM], correction, from_block)
-    return correction
+    return update_totals(totals, new_max, from_block)
 
 
 @jit.inline

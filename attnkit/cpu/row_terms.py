@@ -6,7 +6,7 @@ A pair's weight is `exp((score - big) - shift)`, and its score's gradient is `we
 
 import numpy as np
 
-from attnkit.problem import HUGE_LSE, Backward, Operands, Problem
+from attnkit.problem import Backward, Operands, Problem, is_huge
 from attnkit.stage_base import Stage
 
 
@@ -21,7 +21,7 @@ def find(stage: Stage, problem: Problem, operands: Operands, backward: Backward)
     if backward.d_lse is not None:
         delta -= backward.d_lse
 
-    if (huge := np.isfinite(lse) & (np.abs(lse) > HUGE_LSE)).any():
+    if (huge := is_huge(lse)).any():
         big[huge], shift[huge] = lse[huge], 0
         if not problem.is_empty:
             row_max, row_sum = _statistics(stage, problem, operands)

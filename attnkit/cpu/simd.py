@@ -64,21 +64,33 @@ def multiply(result: Any, keep: Any, rows: int, a: Any, across: int, along: int,
 
 
 @jit.inline
-def online_softmax(scores: Any, keys: int, totals: Any) -> Any:
-    """Turns scores into weights. Returns the factor by which the output so far must shrink."""
+def largest_so_far(scores: Any, keys: int, totals: Any) -> Any:
     new_max = totals[ROW_MAX]
     for key in range(keys):
         new_max = maximum(scores[key], new_max)
+    return new_max
+
+
+@jit.inline
+def update_totals(totals: Any, new_max: Any, from_block: Any) -> Any:
+    """Returns the factor by which the output so far must shrink."""
+    correction = exp(totals[ROW_MAX] - new_max)
+    totals[ROW_MAX] = new_max
+    totals[ROW_SUM] = multiply_add(totals[ROW_SUM], correction, from_block)
+    return correction
+
+
+@jit.inline
+def online_softmax(scores: Any, keys: int, totals: Any) -> Any:
+    """Turns scores into weights. Returns the factor by which the output so far must shrink."""
+    new_max = largest_so_far(scores, keys, totals)
     # Two keys at a time, because each exp is one long chain of dependent instructions.
     scores[keys], from_block = filled(scores, -np.inf), filled(scores, 0)
     for key in range(0, keys, 2):
         first, second = exp(scores[key] - new_max), exp(scores[key + 1] - new_max)
         scores[key], scores[key + 1] = first, second
         from_block = from_block + (first + second)
-    correction = exp(totals[ROW_MAX] - new_max)
-    totals[ROW_MAX] = new_max
-    totals[ROW_SUM] = multiply_add(totals[ROW_SUM], correction, from_block)
-    return correction
+    return update_totals(totals, new_max, from_block)
 
 
 @jit.inline

@@ -112,7 +112,7 @@ class _Graph:
         return self._tasks.setdefault(key, Task(key, function, *arguments)).ref()
 
     def chunk(self, array: da.Array | None, pair: Pair, axes: tuple[str, ...]) -> TaskRef | None:
-        if array is None or (pair.key is None and "key" in axes):
+        if array is None:
             return None
         return TaskRef((self._read.setdefault(array.name, array).name, *_index(pair, axes, array.chunks)))
 

@@ -110,8 +110,7 @@ class Job:
             return None
         if not isinstance(value, da.Array):
             value = np.asarray(value) if isinstance(value, (list, tuple, range)) else arrays.as_array(name, value)
-            value = value[tuple(slice(None if step else 1) for step in value.strides) or ...]  # undo any broadcast
-            value = value.astype(getattr(self.call.options, name).dtype, copy=False)
+            value = arrays.unbroadcast(value).astype(getattr(self.call.options, name).dtype, copy=False)
         if _gpu_of(lazy := _lazy(name, value)) is not None:
             self.check_device(name, lazy)
         return self.cut(lazy[(None,) * (4 - lazy.ndim)], PAIR_AXES)

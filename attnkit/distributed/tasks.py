@@ -13,7 +13,7 @@ from attnkit.arguments import Call, check_call
 from attnkit.arrays import Array
 from attnkit.cpu.stages import CpuParallel
 from attnkit.learning import Target
-from attnkit.problem import HUGE_LSE, Operands, Problem, sum_dtype
+from attnkit.problem import HUGE_LSE, Operands, Problem, is_huge, sum_dtype
 from attnkit.stage_base import Stage
 from attnkit.variants.table import Table
 from attnkit.variants.variant import Variant
@@ -71,7 +71,7 @@ def attend(settings: Settings, block: Block, is_whole: bool, *inputs: Array) -> 
     with _beside(operands.q) as library:
         out, lse = run(library, stage := _stage(settings, problem, False), "lse")
         found = Partial(out, lse, library.ones_like(lse))
-    if stage.is_own or problem.is_empty or not (huge := _is_huge(lse)).any():
+    if stage.is_own or problem.is_empty or not (huge := is_huge(arrays.to_numpy(lse))).any():
         return found
     # Such an `lse` has lost the row's sum. A backward pass must also meet the very scores of its own kernel.
     with _beside(out) as library:
@@ -102,7 +102,7 @@ def differentiate(
     *inputs, d_out, d_lse, out, lse, row_max, row_sum = given
     learned = [Target(key, shape, lse.dtype) for key, shape in zip(settings.wrt, shapes, strict=True)]
     call, problem, operands = _place(settings, block, *inputs)
-    if row_max is None and not is_whole and _is_huge(lse).any():
+    if row_max is None and not is_whole and is_huge(arrays.to_numpy(lse)).any():
         raise FloatingPointError(
             f"an lse past {HUGE_LSE} in size is too coarse to share a row among chunks of keys, as happens when a "
             "large finite bias hides a whole row. Use attention_vjp, which keeps more"
@@ -175,11 +175,6 @@ def _merged(*parts: Partial) -> Partial:
     outs, row_maxes, row_sums = zip(*parts, strict=True)
     shares, row_max, row_sum = merging.shares_of(row_maxes, row_sums)
     return Partial(merging.weighted_sum(outs, shares, "bhld"), row_max, row_sum)
-
-
-def _is_huge(lse: Array) -> np.ndarray:
-    lse = arrays.to_numpy(lse)
-    return np.isfinite(lse) & (abs(lse) > HUGE_LSE)
 
 
 @contextlib.contextmanager
