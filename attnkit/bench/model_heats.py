@@ -20,10 +20,8 @@ from attnkit.verify.cases import Shape
 HEAD_DIM = 64
 PROMPT, NEW_TOKENS = 16, 48
 _CHECKED_ROWS = 4  # the last of each sequence's logits
-_NORM_BATCHES = {
-    "cpu": 1,
-    "gpu": 4,
-}  # or a GPU would be done with LayerNorm as soon as it was asked, and from its cache
+# With fewer rows, a GPU would be done with LayerNorm as soon as it was asked, and from its cache.
+_NORM_BATCHES = {"cpu": 1, "gpu": 4}
 
 
 class Entry(NamedTuple):

@@ -152,16 +152,18 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
         "attn_mask": _tensor(per_pair[0]) if per_pair else None,
     }
     attend = torch.nn.functional.scaled_dot_product_attention
-    if task.call.layout == "blhd":
+    if not backend:  # naming one takes longer than a tiny call does
+        return functools.partial(attend, q, k, v, **options)
+    chosen, is_blhd = getattr(SDPBackend, f"{backend}_ATTENTION"), task.call.layout == "blhd"
+    if is_blhd:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
 
     def call() -> Any:
-        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+        with sdpa_kernel(chosen):
             out = attend(q, k, v, **options)
-        return out.transpose(1, 2) if task.call.layout == "blhd" else out
+        return out.transpose(1, 2) if is_blhd else out
 
-    # Naming a backend takes longer than a tiny call does.
-    return call if backend else functools.partial(attend, q, k, v, **options)
+    return call
 
 
 def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
