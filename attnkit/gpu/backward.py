@@ -119,7 +119,7 @@ class Differentiable(Decoding):
         tensors = [View(x.data.ptr, x.strides, x.shape, x.itemsize) for x in (d_out, *backward[2:5])]
         sums, limbs, starts, bias_strides = backward.totals or (None, None, (), (0,) * 4)
         at, d_q_sums = placement(operands), None
-        if not problem.is_empty and self.takes_one_pass(problem, [*views(problem, at)[:3], tensors[0]]):
+        if _takes_one_pass(self, problem, at, tensors[0]):
             d_q_sums = launch.scratch(problem.rows * round_up(problem.dim, 64), np.float32)
             d_q_sums.data.memset_async(0, d_q_sums.nbytes)
         places = Places(
@@ -140,6 +140,11 @@ class Differentiable(Decoding):
         v, out = operands.k[..., : narrow.v_dim], launch.scratch((*rows, narrow.v_dim), narrow.out_dtype)
         _statistics(self, narrow, placement(operands._replace(v=v, out=out)))()
         return operands
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes_one_pass(stage: Differentiable, problem: Problem, at: Placement, d_out: View) -> bool:
+    return not problem.is_empty and stage.takes_one_pass(problem, [*views(problem, at)[:3], d_out])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -20,7 +20,7 @@ from attnkit.sizes import round_up
 from attnkit.stage_base import setting
 
 MAX_DIM = 256
-ONE_PASS_LENGTH = {False: 4096, True: 8192}  # by `causal`. Below it, the float32 copy of d_q costs what it saves.
+ONE_PASS_LENGTH = {False: 4096, True: 8192}  # by `causal`. The float32 copy of d_q weighs more on short calls.
 _CONSUMER_ROWS = 64
 _WARPGROUP = 128
 _SWIZZLE_ROWS = 8  # the copy engine's boxes must start on a multiple of these
