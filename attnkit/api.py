@@ -15,6 +15,8 @@ from attnkit.problem import Operands, Problem
 from attnkit.stage_base import Stage
 from attnkit.variants import variant
 
+_repeats = repeats.Repeats()
+
 
 def attention(
     q: Array,
@@ -90,10 +92,10 @@ def attention(
         options = {"window": window, "mask": mask, "bias": bias, "softcap": softcap, "alibi_slopes": alibi_slopes}
         options |= {"sinks": sinks, "dropout": dropout, "seed": seed, "score_mod": score_mod, "mask_mod": mask_mod}
     key = None
-    if q_offset is q_lengths is kv_lengths is cu_seqlens_q is cu_seqlens_k is page_table is stage is out is None:
+    if q_offset is q_lengths is kv_lengths is cu_seqlens_q is cu_seqlens_k is page_table is out is None:
         is_plain = not options and type(kv_offset) is int and not kv_offset and deterministic is return_lse is False
-        key = repeats.key_for(q, k, v, layout, scale, causal) if is_plain else None
-        if key and (result := repeats.run(key, q, k, v)) is not None:
+        key = repeats.key_for((q, k, v), layout, scale, causal) if is_plain else None
+        if key and (result := _repeats.run(key, (q, k, v), stage)) is not None:
             return result
     call = check_call(
         q,
@@ -114,7 +116,7 @@ def attention(
     )
     result = run(call, stage, return_lse, out)
     if key:
-        repeats.remember(key, call, result)
+        _repeats.remember(key, call, result)
     return result
 
 

@@ -12,37 +12,44 @@ from attnkit.arrays import Array
 from attnkit.gpu import staging
 from attnkit.gpu.params import Placement, placement
 from attnkit.problem import Problem
+from attnkit.stage_base import Stage
 
 _MOST_KEPT = 1024
-_known: dict[Any, tuple[Problem, tuple[int, ...], tuple[int, ...], tuple[tuple[int, ...], ...]]] = {}
 
 
-def key_for(q: Any, k: Any, v: Any, layout: Any, scale: Any, causal: Any) -> Any:
+def key_for(inputs: tuple[Any, ...], layout: Any, scale: Any, causal: Any) -> Any:
     """None unless the types are the usual ones: 1 would find the entry of True."""
     cupy = sys.modules.get("cupy")
-    if not (cupy and type(q) is type(k) is type(v) is cupy.ndarray):
+    if not cupy or {*map(type, inputs)} != {cupy.ndarray}:
         return None
     if type(layout) is not str or type(causal) is not bool or not (scale is None or type(scale) is float):
         return None
-    arrays = [(x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr % 16) for x in (q, k, v)]
+    arrays = [(x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr % 16) for x in inputs]
     return *arrays, layout, scale, causal, cupy.cuda.runtime.getDevice()
 
 
-def remember(key: Any, call: Call, out: Array) -> None:
-    problem, operands = call.problem, call.operands._replace(out=four_axes(out, call.layout))
-    if problem.is_empty or problem.gpu_id != key[-1] or staging.readable(problem, operands) is not operands:
-        return
-    if len(_known) >= _MOST_KEPT:
-        _known.clear()
-    at = placement(operands)
-    _known[key] = problem, call.out_shape, at.addresses[4:], at.strides
+class Repeats:
+    """The inputs are q, k and v, or else q alone, for calls whose keys and values stay where they are."""
 
+    def __init__(self) -> None:
+        self._known: dict[Any, tuple[Problem, tuple[int, ...], Placement]] = {}
 
-def run(key: Any, q: Array, k: Array, v: Array) -> Array | None:
-    if not (known := _known.get(key)):
-        return None
-    problem, out_shape, unused, strides = known
-    stage: Any = registry.choose(None, problem)
-    out = type(q)(out_shape, problem.dtype)
-    stage.queue(problem, Placement((q.data.ptr, k.data.ptr, v.data.ptr, out.data.ptr, *unused), strides))
-    return out
+    def remember(self, key: Any, call: Call, out: Array) -> None:
+        problem, operands = call.problem, call.operands._replace(out=four_axes(out, call.layout))
+        if problem.is_empty or problem.gpu_id != key[-1] or staging.readable(problem, operands) is not operands:
+            return
+        if len(self._known) >= _MOST_KEPT:
+            self._known.clear()
+        self._known[key] = problem, call.out_shape, placement(operands)
+
+    def run(self, key: Any, inputs: tuple[Array, ...], stage: str | Stage | None) -> Array | None:
+        if not (known := self._known.get(key)):
+            return None
+        problem, out_shape, at = known
+        chosen: Any = registry.choose(stage, problem)
+        if chosen.is_own:
+            return None
+        out = type(inputs[0])(out_shape, problem.dtype)
+        addresses = *[x.data.ptr for x in inputs], *at.addresses[len(inputs) : 3], out.data.ptr, *at.addresses[4:]
+        chosen.queue(problem, Placement(addresses, at.strides))
+        return out

@@ -1,5 +1,6 @@
 """Streams, graphs, launches and sizes that only a GPU can show."""
 
+import copy
 import functools
 from concurrent.futures import ThreadPoolExecutor
 
@@ -288,6 +289,20 @@ def test_a_call_like_an_earlier_one_skips_its_checks_and_nothing_else(monkeypatc
         assert_meets(accuracy.expect(*second), [attnkit.attention(*map(view, second))])
     with pytest.raises(TypeError, match="causal must be"):
         attnkit.attention(*first, causal=1)
-    wanted = attnkit.attention(*second, return_lse=True)[0]
+    wanted = {stage: attnkit.attention(*second, stage=stage, return_lse=True)[0] for stage in (None, "gpu.naive")}
     monkeypatch.setattr(attnkit.api, "check_call", None)
-    assert_same_bits(attnkit.attention(*second), wanted)
+    for stage in wanted:
+        assert_same_bits(attnkit.attention(*second, stage=stage), wanted[stage])
+    with pytest.raises(attnkit.UnsupportedError, match="the arrays are on the GPU"):
+        attnkit.attention(*second, stage="cpu.simd")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_repeated_attend_sees_new_queries_new_tokens_and_its_own_copy(quantized):
+    cache = attnkit.KVCache(2, 2, 64, 99, dtype=F16, device="gpu", quantized=quantized)
+    for seed in range(4):
+        q, k, v = on("gpu", *Shape(2, 4, 2, 1, 9, 64, 64).random_inputs(F16, seed=seed))
+        cache = copy.deepcopy(cache) if seed == 2 else cache
+        cache.append(k, v)
+        assert_same_bits(cache.attend(q), cache.attend(q, return_lse=True)[0])

@@ -98,7 +98,7 @@ def test_a_users_stage_runs_in_that_model_alone(model):
 @pytest.mark.parametrize("batch", [1, 3, 21])
 def test_a_graph_gives_a_best_token_for_prompt_after_prompt(dtype, batch):
     model = nn.Transformer(CONFIG, WEIGHTS, device="gpu", dtype=dtype)
-    for length, new_tokens in [(7, 30), (19, 21), (1, 2)]:
+    for length, new_tokens in [(7, 30), (19, 21), (16, 3), (33, 4), (1, 2), (32, 1)]:
         prompts = np.random.default_rng(length).integers(0, 101, (batch, length))
         tokens = host(model.generate(prompts, new_tokens))
         logits = reference(tokens[:, :-1], {name: x.astype(dtype) for name, x in WEIGHTS.items()})[0][:, length - 1 :]
@@ -106,6 +106,11 @@ def test_a_graph_gives_a_best_token_for_prompt_after_prompt(dtype, batch):
         assert_near(
             np.take_along_axis(logits, tokens[:, length:, None], -1)[..., 0].astype(dtype), logits.max(-1), dtype
         )
+
+
+def test_a_prompt_that_looks_ahead_sees_no_padding(model):
+    both_ways = model.using(causal=False)
+    assert both_ways.generate(IDS[:, :3], 1)[:, -1].tolist() == both_ways(IDS[:, :3])[:, -1].argmax(-1).tolist()
 
 
 def test_generation_sees_what_has_changed_since_the_last(model):

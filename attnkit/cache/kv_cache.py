@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnkit import api, arrays, cuda_runtime
+from attnkit import api, arrays, cuda_runtime, repeats
 from attnkit.arguments import Call, check_call, four_axes
 from attnkit.arrays import DTYPES, Array, to_numpy
 from attnkit.cache.ledger import FAILED, FREE_COUNT, Ledger, Limits, PageCopy
@@ -70,9 +70,10 @@ class KVCache:
         self._gpu_id = arrays.gpu_of(pools[0].pages)
         self._last_rows, self._last_was_padded = 0, False  # of the last append
         self._plain: dict[tuple[Any, ...], Call] = {}  # the last call with no options but `causal` and the layout
+        self._repeats = repeats.Repeats()
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_plain": {}}  # in a copy, its views would no longer be views
+        return vars(self) | {"_plain": {}, "_repeats": repeats.Repeats()}  # they refer to this cache's own arrays
 
     @property
     def lengths(self) -> np.ndarray:
@@ -138,8 +139,12 @@ class KVCache:
         q, targets = check_like_cache("q", q, self._dtype, self._gpu_id), self._targets(sequences)
         layout = options.get("layout", "bhld")
         is_plain = options.keys() <= {"layout"} and targets is None and (type(causal), type(layout)) == (bool, str)
+        # Checking is a good part of a step's time, and the steps of a loop are all alike.
+        repeatable = is_plain and not (self._window or self._last_was_padded) and out is None and return_lse is False
+        key = repeats.key_for((q,), layout, None, causal) if repeatable else None
+        if key and (result := self._repeats.run(key, (q,), stage)) is not None:
+            return result
         with cuda_runtime.using(self._gpu_id):
-            # Checking is a good part of a step's time, and the steps of a loop are all alike.
             if is_plain and (call := self._plain.get((causal, layout, *q.shape))):
                 call = call._replace(operands=call.operands._replace(q=four_axes(q, layout)))
             else:
@@ -147,7 +152,10 @@ class KVCache:
                 if is_plain:
                     self._plain = {(causal, layout, *q.shape): call._replace(operands=call.operands._replace(q=None))}
             self._check_positions(call, targets, options)
-        return api.run(call, stage, return_lse, out)
+        result = api.run(call, stage, return_lse, out)
+        if key:
+            self._repeats.remember(key, call, result)
+        return result
 
     def read(self, sequence: int) -> tuple[Array, Array]:
         """Copies of the keys and values that a sequence still holds, as `attend` sees them: (kv_heads, tokens, dim)."""

@@ -1,11 +1,15 @@
-"""The loop of generation. On the GPU a step is over a hundred tiny kernels, so it is captured once and replayed."""
+"""The loop of generation. On the GPU a step is over a hundred tiny kernels, so it is captured once and replayed.
+
+A short prompt is as tiny. It is padded to a power of two, so that a few graphs serve all lengths.
+"""
 
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from attnkit import launch
+from attnkit import api, launch
 from attnkit.arrays import Array
 from attnkit.cache.kv_cache import KVCache
 from attnkit.nn.sampling import Rule
@@ -16,8 +20,23 @@ if TYPE_CHECKING:
     from attnkit.nn.transformer import Transformer
 
 _ROOM_STEP = 256  # so that prompts of about one length share a graph
-# Capturing takes as long as dozens of steps, so a model keeps its last graph, with what that was made for.
+_LEAST_PADDED, _MOST_PADDED_ROWS = 16, 128  # of one prompt, and of the batch
+# Capturing takes as long as dozens of steps, so a model keeps its last graphs, with what they were made for.
 _kept: "weakref.WeakKeyDictionary[Transformer, tuple[Any, _Run]]" = weakref.WeakKeyDictionary()
+
+
+class _PaddedStart:
+    """Stands in for an empty cache. Only the real tokens go in, and being causal, they do not see the padding."""
+
+    def __init__(self, cache: KVCache, lengths: Array) -> None:
+        self.cache, self.lengths = cache, lengths
+
+    def append(self, k: Array, v: Array, layout: str) -> None:
+        self.cache.append(k, v, lengths=self.lengths, layout=layout)
+        self.k, self.v = k, v
+
+    def attend(self, q: Array, **options: Any) -> Array:
+        return api.attention(q, self.k, self.v, **options)
 
 
 class _Run:
@@ -27,11 +46,22 @@ class _Run:
         self.caches = [
             KVCache(*sizes, dtype=model._working_dtype, device=model.device) for _ in model.blocks * use_cache
         ]
-        self.graph: launch.Graph | None = None
+        self.graphs: dict[int, launch.Graph] = {}  # by the tokens that they take from each sequence
 
     def step(self, model: "Transformer", ids: Array, positions: Array | None = None) -> None:
         last = model._normalised(ids, model.config.layers, positions, self.caches)[:, -1]
         self.text.extend(model._vocabulary(last))
+
+    def padded_step(self, model: "Transformer", padded: int) -> None:
+        lengths = self.text.last_positions[:, 0] + 1
+        starts: list[Any] = [_PaddedStart(cache, lengths) for cache in self.caches]
+        every = model._normalised(self.text.tokens[:, :padded], model.config.layers, None, starts)
+        self.text.extend(model._vocabulary(every.take(self.text.last_positions[0], 1)[:, 0]))
+
+    def replay(self, tokens: int, queue: Callable[[], None]) -> None:
+        if tokens not in self.graphs:
+            self.graphs[tokens] = launch.Graph(queue)
+        self.graphs[tokens].replay()
 
 
 def generate(
@@ -42,6 +72,9 @@ def generate(
     # A user's function or stage may have changed by the next call, which a graph would not see.
     is_kept = is_captured and not any(block.attention._may_change for block in model.blocks)
     room = round_up(length + new_tokens, _ROOM_STEP if is_kept else 1)
+    padded = max(_LEAST_PADDED, 1 << (length - 1).bit_length())
+    is_causal = all(block.attention._options["causal"] for block in model.blocks * is_kept)
+    is_padded = is_kept and is_causal and padded <= min(_MOST_PADDED_ROWS // batch, model.config.context)
 
     purpose = batch, room, rule, layers
     last_purpose, run = _kept.pop(model, (None, None)) if is_kept else (None, None)  # no other thread can now get it
@@ -54,11 +87,12 @@ def generate(
     text = run.text
     text.start(ids, generator)
     for end in range(length, length + new_tokens):
-        if end == length or not use_cache:
+        if end == length and is_padded:
+            run.replay(padded, lambda: run.padded_step(model, padded))
+        elif end == length or not use_cache:
             run.step(model, text.tokens[:, :end])
         elif is_captured:
-            run.graph = run.graph or launch.Graph(lambda: run.step(model, text.last_tokens, text.last_positions))
-            run.graph.replay()
+            run.replay(1, lambda: run.step(model, text.last_tokens, text.last_positions))
         else:
             run.step(model, text.last_tokens, text.last_positions)
     tokens = text.finish(length + new_tokens)

@@ -20,7 +20,7 @@ class Text:
 
     def __init__(self, batch: int, room: int, rule: Rule) -> None:
         library, self.rule = arrays.library(self.device), rule
-        self.tokens, self.uniforms = (library.empty((batch, room), dtype) for dtype in (np.int64, np.float64))
+        self.tokens, self.uniforms = (library.zeros((batch, room), dtype) for dtype in (np.int64, np.float64))
         self.last_tokens, self.last_positions = library.empty((2, batch, 1), np.int64)
         self.failed = library.empty(1, np.int32)
 
