@@ -72,6 +72,11 @@ def fastest_first(device: str) -> list[Stage]:
     return [rung for rung in reversed(LADDER.values()) if rung.device == device]
 
 
+def top(device: str) -> Stage:
+    """The highest rung that can run here."""
+    return next(rung for rung in fastest_first(device) if not rung.why_unavailable())
+
+
 def refusal(rung: Stage, problem: Problem, backward: bool = False) -> str | None:
     """Why `rung` cannot take `problem`, or its backward pass too, on this machine, or None if it can."""
     if missing := rung.why_unavailable():

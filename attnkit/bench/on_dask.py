@@ -44,8 +44,7 @@ def plan(flags: argparse.Namespace) -> Iterator[Plan]:
             entrants += [_on_dask(f"dask:workers={x}", "cpu", flags.chunk, client, workers[:x]) for x in counts]
             entrants += [contenders.from_stage(CpuParallel(threads=x)) for x in sorted({min(2, cores), counts[-1]})]
         if "gpu" in devices:
-            best = next(stage for stage in registry.fastest_first("gpu") if not stage.why_unavailable())
-            entrants += [contenders.from_stage(best), _on_dask("dask", "gpu", flags.chunk)]
+            entrants += [contenders.from_stage(registry.top("gpu")), _on_dask("dask", "gpu", flags.chunk)]
         yield Plan(devices, workloads, entrants, cores, 60, flags.num_runs or 3)
 
 

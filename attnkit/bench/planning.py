@@ -78,7 +78,7 @@ def devices_for(flags: argparse.Namespace, named: Sequence[Contender | Stage]) -
 
 def _default_names(devices: list[str], only_the_top: bool) -> list[str]:
     if only_the_top:
-        return [next(x.name for x in registry.fastest_first(device) if not x.why_unavailable()) for device in devices]
+        return [registry.top(device).name for device in devices]
     stages = [name for name, stage in registry.LADDER.items() if stage.device in devices]
     return [baselines.NAMES[device] for device in devices] + stages
 

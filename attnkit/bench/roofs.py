@@ -13,6 +13,7 @@ from attnkit.bench.results import KernelTime, Roof
 from attnkit.bench.workloads import Task
 from attnkit.cpu.stages import CpuParallel, CpuSimd, CpuStage
 from attnkit.errors import UnsupportedError
+from attnkit.gpu import wgmma
 from attnkit.problem import MAX_DECODED_QUERIES, sum_dtype
 
 _ROUNDS = 3
@@ -54,7 +55,7 @@ def best_unit(dtype: np.dtype) -> str:
     capability = cuda_runtime.current_gpu().capability
     if capability < 80 or dtype.itemsize > 2:
         return sum_dtype(dtype).name
-    return "wgmma" if capability == 90 else "mma"
+    return "wgmma" if capability == wgmma.CAPABILITY else "mma"
 
 
 def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTime]]:

@@ -32,9 +32,6 @@ class HostStore:
     def editing(self) -> Iterator[Ledger]:
         yield self.ledger
 
-    def clear(self) -> None:
-        self._replace(Ledger.empty(self.ledger.starts.size, self.ledger.holders.size, self.limits))
-
     def select(self, targets: np.ndarray, *per_sequence: Array) -> list[Array]:
         return [array[targets] for array in per_sequence]
 
@@ -51,9 +48,6 @@ class HostStore:
         for pool, values in zip(self.pools, encoded, strict=True):
             pool.write(ledger.table[sequence, column], slot, *values)
 
-    def _replace(self, ledger: Ledger) -> None:
-        self.ledger = ledger
-
 
 class GpuStore(HostStore):
     """The ledger lies on the GPU. The host follows the lengths, so that it can refuse an append without waiting."""
@@ -68,7 +62,7 @@ class GpuStore(HostStore):
 
     def clear(self) -> None:
         """Any graph must then wait until the host's own appends are done."""
-        super().clear()
+        self._replace(Ledger.empty(self.ledger.starts.size, self.ledger.holders.size, self.limits))
         self._was_captured = False
 
     def known(self) -> Ledger:

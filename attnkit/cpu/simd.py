@@ -113,13 +113,26 @@ def stretch(seen: int) -> tuple[int, int]:
 
 
 @jit.inline
+def attend_tile(job: Any, scratch: int, panel: Any, k: Any, v: Any, place: Any, scalar: Any) -> None:
+    """One step of the algorithm: takes some keys into a panel's totals. The two calls are a variant's hooks."""
+    (q, _, totals), (batch, head, pairs, tile) = panel, place
+    scores, keys = as_vectors(at_address(scratch, scalar)), pairs[3]
+    multiply(scores, None, keys, k, job.pitch, 1, q, job.dim)
+    prepare_scores(job, scratch, batch, head, pairs, scalar)
+    call(job.edit_scores, (scratch, scratch + job.bias_at, scratch + job.mask_at, *tile))
+    correction = online_softmax(scores, keys, totals)
+    if job.drop_weights:
+        call(job.drop_weights, (scratch, *tile))
+    multiply(advance(totals, OUT), correction, job.v_dim, v, 1, job.pitch, scores, keys)
+
+
+@jit.inline
 def attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: int, scalar: Any) -> None:
     """Up to `block_q` rows of one head of sequence `number`, against all of their keys."""
-    scores, panels = as_vectors(at_address(scratch, scalar)), as_vectors(at_address(scratch + job.panels_at, scalar))
+    panels = as_vectors(at_address(scratch + job.panels_at, scalar))
     k, v = at_address(scratch + job.keys_at, scalar), at_address(scratch + job.values_at, scalar)
-    bias, mask = scratch + job.bias_at, scratch + job.mask_at
     sequence, batch = sequence_at(job, number), 0 if job.packed else number
-    lanes, kv_head = lane_count(scores), head // job.group
+    lanes, kv_head = lane_count(panels), head // job.group
     queries = max(0, min(rows, sequence.q_length - q_begin))  # the other rows are padding
     whose = job.words, job.batch_origin + number, job.head_origin + head
     q_row, q_pos = sequence.q_start + q_begin, sequence.q_pos + q_begin
@@ -148,15 +161,8 @@ def attend(job: Any, scratch: int, number: int, head: int, q_begin: int, rows: i
             if keys == 0:
                 continue
             tile, pairs = (*whose, q_pos + i, count, kv_pos + first, keys), (q_row + i, count, kv_row + first, keys)
-            q, _, totals = panel_at(job, panels, i // lanes)
-            multiply(scores, None, keys, advance(k, first * job.pitch), job.pitch, 1, q, job.dim)
-            prepare_scores(job, scratch, batch, head, pairs, scalar)
-            call(job.edit_scores, (scratch, bias, mask, *tile))
-            correction = online_softmax(scores, keys, totals)
-            if job.drop_weights:
-                call(job.drop_weights, (scratch, *tile))
-            values = advance(v, first * job.pitch)
-            multiply(advance(totals, OUT), correction, job.v_dim, values, 1, job.pitch, scores, keys)
+            panel, skipped, place = panel_at(job, panels, i // lanes), first * job.pitch, (batch, head, pairs, tile)
+            attend_tile(job, scratch, panel, advance(k, skipped), advance(v, skipped), place, scalar)
 
     for i in range(0, rows, lanes):
         panel = panel_at(job, panels, i // lanes)

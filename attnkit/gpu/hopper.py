@@ -47,7 +47,7 @@ class GpuHopper(Differentiable):
     atomics: int | None = setting((0, 1), is_tuned=False)  # 1 gives up repeatable bits of d_q for speed
 
     def why_not_on(self, capability: int) -> str | None:
-        return None if capability == 90 else "it needs compute capability 9.0"
+        return None if capability == wgmma.CAPABILITY else "it needs compute capability 9.0"
 
     def why_unsupported(self, problem: Problem) -> str | None:
         if problem.dtype.itemsize != 2:
@@ -86,7 +86,7 @@ class GpuHopper(Differentiable):
         return program_for(
             problem,
             "forward/5_hopper.cu",
-            "sm_90a",
+            wgmma.ARCHITECTURE,
             wgmma.header(problem.dtype, tiles.block_kv, tiles.v_dim),
             **tiles._asdict(),
             loader=f"GatherLoader<{copy_bytes}>" if gathers else "TmaLoader",
@@ -133,7 +133,7 @@ class GpuHopper(Differentiable):
         return program_for(
             problem,
             "backward/5_hopper.cu",
-            "sm_90a",
+            wgmma.ARCHITECTURE,
             wgmma.header(problem.dtype, tiles["block_walked"], tiles["dim"], tiles["v_dim"], *[64] * its.shares_d_q),
             **tensor_core_choices(problem, its),
             **tiles,

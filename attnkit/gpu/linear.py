@@ -57,7 +57,7 @@ def blas_product(x: Array, weight: Array) -> Array:
 
 
 def suits_hopper(dtype: np.dtype, gpu: Gpu) -> bool:
-    return gpu.capability == 90 and dtype.itemsize == 2
+    return gpu.capability == wgmma.CAPABILITY and dtype.itemsize == 2
 
 
 def hopper_program(product: Product, gpu: Gpu) -> Program:
@@ -69,7 +69,7 @@ def hopper_program(product: Product, gpu: Gpu) -> Program:
 
     columns = min((WIDEST_TILE, 128, 64), key=cost)
     header = wgmma.header(product.dtype, columns)
-    return product.program("linear_hopper", "sm_90a", header, block_columns=columns, cluster=cluster)
+    return product.program("linear_hopper", wgmma.ARCHITECTURE, header, block_columns=columns, cluster=cluster)
 
 
 def vector_program(product: Product, gpu: Gpu) -> Program:

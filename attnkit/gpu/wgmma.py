@@ -8,6 +8,8 @@ import numpy as np
 from attnkit.arrays import BFLOAT16
 from attnkit.cuda_compiler import SOURCE_ROOT
 
+CAPABILITY, ARCHITECTURE = 90, "sm_90a"  # no other has these instructions
+
 
 @functools.cache
 def header(dtype: np.dtype, *widths: int) -> tuple[str, str]:

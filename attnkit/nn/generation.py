@@ -5,13 +5,14 @@ A short prompt is as tiny. It is padded to a power of two, so that a few graphs 
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
 from attnkit import api, launch
 from attnkit.arrays import Array
 from attnkit.cache.kv_cache import KVCache
+from attnkit.cache.store import GpuStore
 from attnkit.nn.sampling import Rule
 from attnkit.nn.text import GpuText, Text
 from attnkit.sizes import round_up
@@ -80,7 +81,7 @@ def generate(
     last_purpose, run = _kept.pop(model, (None, None)) if is_kept else (None, None)  # no other thread can now get it
     if run and last_purpose == purpose:
         for cache in run.caches:
-            cache._store.clear()
+            cast(GpuStore, cache._store).clear()
     else:
         run = _Run(model, batch, room, rule, use_cache)
 

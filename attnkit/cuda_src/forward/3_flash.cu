@@ -76,6 +76,33 @@ INLINE void attend_block(Totals& totals, const Params& p, const WorkItem& item, 
 // the result array holds the sum of the runs so far. A 16-bit result neither needs that nor could hold it.
 constexpr int BLOCKS_PER_RUN = sizeof(Output) == sizeof(Sum) ? 64 : 1 << 30;
 
+struct EarlierRuns {
+  Sum row_max[ROWS], lane_sum[ROWS];
+};
+
+// Moves a run's sums into the result. After the last, that is divided by the sum of its weights.
+INLINE void end_run(Totals& run, EarlierRuns& earlier, const Params& p, const WorkItem& item, bool first, bool last) {
+  const auto result = item.out(p);
+  UNROLL for (int r = 0; r < ROWS; ++r) {
+    const Sum correction = exp(earlier.row_max[r] - run.row_max[r]);
+    earlier.row_max[r] = run.row_max[r];
+    set_aside(run.lane_sum[r], earlier.lane_sum[r] *= correction);
+    const int query = item.q_begin + my_row(r);
+    const RowEnd end(p, item, query, earlier.row_max[r], sum_across<SIDE>(earlier.lane_sum[r]));
+    if (!end.is_written) continue;
+    if (last && threadIdx.x == 0) end.store_statistics(p, item, query);
+    const Sum factor = last ? end.share * normaliser(end.row_sum) : 1;
+    UNROLL for (int slice = 0; slice < V_SLICES; ++slice)
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const int column = slice * VALUE_SLICE + 4 * threadIdx.x + i;
+        if (column >= p.v_dim) continue;
+        Sum total = first ? 0 : result(query, column) * correction;
+        set_aside(run.out[slice][r].at[i], total);
+        result(query, column) = Output(end.zero_if_padding(total * factor));
+      }
+  }
+}
+
 // Two blocks on a multiprocessor hide each other's loads, if a thread's patches leave the registers for that.
 constexpr int RESIDENT_BLOCKS = sizeof(Totals) + sizeof(Sum[ROWS][COLUMNS]) <= 256 ? 2 : 1;
 
@@ -83,16 +110,15 @@ extern "C" __global__ __launch_bounds__(SIDE* SIDE, RESIDENT_BLOCKS) void flash_
   // Last tile first: under a causal mask it has the most keys.
   const u32 q_tiles = tile_count(p, BLOCK_Q);
   const WorkItem item = tile_of(p, blockIdx.x / q_tiles, q_tiles - 1 - blockIdx.x % q_tiles, BLOCK_Q);
-  const auto result = item.out(p);
 #ifdef ONLY_NAN_TILES  // to finish the work of 4_mma_float32.cu
   const int row = item.q_begin + threadIdx.y * SIDE + threadIdx.x;
-  if (!__syncthreads_or(row < item.q_end && isnan(result(row, 0)))) return;
+  if (!__syncthreads_or(row < item.q_end && isnan(item.out(p)(row, 0)))) return;
 #endif
   if (skips_tile(p, item)) return;
 
   Totals run = {};
-  Sum row_max[ROWS], lane_sum[ROWS] = {};
-  UNROLL for (int r = 0; r < ROWS; ++r) run.row_max[r] = row_max[r] = LOWEST;
+  EarlierRuns earlier = {};
+  UNROLL for (int r = 0; r < ROWS; ++r) run.row_max[r] = earlier.row_max[r] = LOWEST;
 
   Walk<BLOCK_KV> walk(p, item);
   for (bool first = true, last = false; !last; first = false) {
@@ -101,24 +127,6 @@ extern "C" __global__ __launch_bounds__(SIDE* SIDE, RESIDENT_BLOCKS) void flash_
       attend_block(run, p, item, block, shared_memory<Shared>());
       last = block.last;
     }
-
-    UNROLL for (int r = 0; r < ROWS; ++r) {
-      const Sum correction = exp(row_max[r] - run.row_max[r]);
-      row_max[r] = run.row_max[r];
-      set_aside(run.lane_sum[r], lane_sum[r] *= correction);
-      const int query = item.q_begin + my_row(r);
-      const RowEnd end(p, item, query, row_max[r], sum_across<SIDE>(lane_sum[r]));
-      if (!end.is_written) continue;
-      if (last && threadIdx.x == 0) end.store_statistics(p, item, query);
-      const Sum factor = last ? end.share * normaliser(end.row_sum) : 1;
-      UNROLL for (int slice = 0; slice < V_SLICES; ++slice)
-        UNROLL for (int i = 0; i < 4; ++i) {
-          const int column = slice * VALUE_SLICE + 4 * threadIdx.x + i;
-          if (column >= p.v_dim) continue;
-          Sum total = first ? 0 : result(query, column) * correction;
-          set_aside(run.out[slice][r].at[i], total);
-          result(query, column) = Output(end.zero_if_padding(total * factor));
-        }
-    }
+    end_run(run, earlier, p, item, first, last);
   }
 }
