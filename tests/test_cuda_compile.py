@@ -45,15 +45,19 @@ def test_the_upload_kernel_compiles(capability):
     ("dtype", "dims", "options"),
     [
         *(
-            (dtype, (dim,), {"causal": causal})
+            (dtype, (dim,), {"causal": causal, "length": 1024})
             for dtype in (F16, BF16)
             for dim in (64, 128, 256)
             for causal in (False, True)
         ),
-        *((BF16, dims, {"causal": True}) for dims in [(8,), (32,), (80,), (96,), (160,), (192,), (224,)]),
+        *(
+            (BF16, dims, {"causal": True, "length": 1024})
+            for dims in [(8,), (32,), (80,), (96,), (160,), (192,), (224,)]
+        ),
+        (BF16, (64,), {"length": 197}),
         *((BF16, dims, {}) for dims in [(192, 128), (256, 64), (8, 256)]),
         *((F16, (dim,), {"causal": True}) for dim in (1, 33, 50, 100, 250, 255)),  # the gathering loader
-        *((F16, (dim,), {"causal": True, "scale": -1}) for dim in (64, 128, 256)),
+        *((F16, (dim,), {"causal": True, "scale": -1, "length": 1024}) for dim in (64, 128, 256)),
     ],
     ids=str,
 )

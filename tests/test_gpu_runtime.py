@@ -142,7 +142,7 @@ def test_offsets_on_the_gpu_are_clamped(cupy, stage, dtype):
 
 @every_gpu_stage
 def test_new_lengths_and_batches_do_not_compile(stage, dtype):
-    for shape in (SHAPE, SHAPE._replace(q_len=2)):
+    for shape in (SHAPE, SHAPE._replace(q_len=2), SHAPE._replace(q_len=100)):
         run(stage, *shape.random_inputs(dtype))
     compiled = cuda_compiler.build.cache_info().misses
     for shape in (Shape(1, 1, 1, 1, 1, 64, 64), Shape(7, 2, 1, 1000, 17, 64, 64), Shape(9, 7, 1, 16, 5000, 64, 64)):

@@ -60,9 +60,11 @@ class GpuStore(HostStore):
     def is_capturing(self) -> bool:
         return cuda_runtime.is_capturing()
 
-    def clear(self) -> None:
-        """Any graph must then wait until the host's own appends are done."""
-        self._replace(Ledger.empty(self.ledger.starts.size, self.ledger.holders.size, self.limits))
+    def clear(self, empty: Ledger) -> None:
+        """Back to a copy of its first ledger, on the GPU. A graph can capture this."""
+        for array, values in zip(self.ledger, empty, strict=True):
+            array[...] = values
+        self._remember(Ledger.empty(empty.starts.size, empty.holders.size, self.limits))
         self._was_captured = False
 
     def known(self) -> Ledger:

@@ -45,7 +45,7 @@ class GpuStage(Stage):
 
     @abstractmethod
     def program(self, problem: Problem, gpu: Gpu, at: Placement | None = None) -> Program:
-        """What to compile, for operands so placed or else for contiguous ones. Lengths never enter it."""
+        """What to compile, for operands so placed or else for contiguous ones. Few builds must serve all lengths."""
 
     def scratch(self, problem: Problem) -> Array | None:
         """Device memory that the kernels need beyond the operands."""

@@ -67,7 +67,9 @@ class GpuHopper(Differentiable):
     def tiles(self, problem: Problem, gathers: bool = False) -> Tiles:
         widest = max(problem.dim, problem.v_dim)
         if widest <= 64 and not gathers and problem.is_plain:
-            block_q, block_kv = 192, 128  # bound by exp, so a third consumer helps
+            # Bound by exp, so a third consumer helps, unless the queries are so few that it would only add padding.
+            is_short = round_up(problem.q_len, 128) < round_up(problem.q_len, 192) <= 384
+            block_q, block_kv = 128 if is_short else 192, 128
         elif round_up(problem.dim, 64) <= 192 and problem.v_dim <= 128:
             block_q, block_kv = 128, 128
         else:

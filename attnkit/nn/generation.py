@@ -3,6 +3,7 @@
 A short prompt is as tiny. It is padded to a power of two, so that a few graphs serve all lengths.
 """
 
+import copy
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
@@ -47,13 +48,19 @@ class _Run:
         self.caches = [
             KVCache(*sizes, dtype=model._working_dtype, device=model.device) for _ in model.blocks * use_cache
         ]
+        self.empty: Any = self.caches and copy.deepcopy(self.caches[0]._store.ledger)
         self.graphs: dict[int, launch.Graph] = {}  # by the tokens that they take from each sequence
+
+    def clear(self) -> None:
+        for cache in self.caches:
+            cast(GpuStore, cache._store).clear(self.empty)
 
     def step(self, model: "Transformer", ids: Array, positions: Array | None = None) -> None:
         last = model._normalised(ids, model.config.layers, positions, self.caches)[:, -1]
         self.text.extend(model._vocabulary(last))
 
     def padded_step(self, model: "Transformer", padded: int) -> None:
+        self.clear()
         lengths = self.text.last_positions[:, 0] + 1
         starts: list[Any] = [_PaddedStart(cache, lengths) for cache in self.caches]
         every = model._normalised(self.text.tokens[:, :padded], model.config.layers, None, starts)
@@ -79,11 +86,10 @@ def generate(
 
     purpose = batch, room, rule, layers
     last_purpose, run = _kept.pop(model, (None, None)) if is_kept else (None, None)  # no other thread can now get it
-    if run and last_purpose == purpose:
-        for cache in run.caches:
-            cast(GpuStore, cache._store).clear()
-    else:
+    if not run or last_purpose != purpose:
         run = _Run(model, batch, room, rule, use_cache)
+    elif not is_padded:
+        run.clear()
 
     text = run.text
     text.start(ids, generator)

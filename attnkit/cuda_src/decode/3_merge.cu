@@ -64,7 +64,8 @@ extern "C" __global__ __launch_bounds__(MOST_WARPS* WARP) void merge_splits(cons
                                                                             const u32 blocks_per_head) {
   // The plan and the lengths were final before this kernel could start. The fence drops any older copy of them in L1.
   __threadfence();
-  ptx::let_next_kernel_start();
+  // With no planning kernel between, the next call's blocks would crowd onto the multiprocessors that are free first.
+  if (IS_PLANNED) ptx::let_next_kernel_start();
   const u32 head_index = blockIdx.x / blocks_per_head, number = head_index / p.heads;
   const Sequence sequence(p, number);
   WorkItem item(p, sequence, 0, sequence.q_length(p));

@@ -133,8 +133,6 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   auto exponentiate_scores = [&](const Strip<BLOCK_KV>& strip) {
     k.release();
     if (block.last) q.release();
-    // Three consumers are for heads that are bound by exp2. A warp past the last query leaves that unit to the others.
-    if (CONSUMERS == 3 && !CAUSAL && strip.first_query >= p.q_len) return Correction{};
     strip.apply_variant(scores, whole_scale(p), p);
     const Correction correction = softmax.update(scores, scale);
     strip.apply_dropout(scores, p);
