@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 PLOT_FORMATS = (".png", ".svg", ".pdf")
 FilePath = str | os.PathLike[str]
 _MARKERS = "osD^v<>PX"
-_PAGE = '<pre style="font-family:monospace;white-space:pre;overflow-x:auto;line-height:1.3">{code}</pre>'
+_PAGE = '<pre style="font:12px/1.3 monospace;white-space:pre;overflow-x:auto">{code}</pre>'
 
 
 class Shown(ABC):

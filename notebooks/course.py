@@ -19,6 +19,7 @@ from pygments.lexers import get_lexer_for_filename
 
 import attnkit
 from attnkit import lab
+from attnkit.display import plain_log_ticks
 
 PACKAGE, SAVED = Path(attnkit.__file__).parent, Path(__file__).parent / "h100"
 _BOX = "font:12px/1.35 monospace;white-space:pre;overflow-x:auto;padding:8px;color:#000;background:#f8f8f8"
@@ -106,7 +107,8 @@ def plot_predictions(run: Any, **predictions: Callable[[Any], float]) -> None:
     axes.barh(rows, times, color="lightsteelblue", label="measured", log=is_wide)
     for (name, values), marker in zip(guesses.items(), "oxs", strict=False):
         axes.plot(values, rows, marker, label=f"predicted: {name.replace('_', ' ')}", fillstyle="none", mew=2)
-    axes.xaxis.set_major_formatter("{x:g}")
+    if is_wide:
+        plain_log_ticks(axes.xaxis)
     axes.set_yticks(rows, labels)
     axes.secondary_yaxis("right").set_yticks(rows, [f"{time:.3g} ms" for time in times])
     axes.set(

@@ -16,6 +16,7 @@ SMALL = """
 import numpy
 from attnkit import lab
 from attnkit.bench import meters
+from attnkit.verify import matrix
 
 def smaller(stages, compare=lab.compare, **workload):
     for name in workload.keys() & {"seq_len", "kv_len"}:
@@ -23,6 +24,8 @@ def smaller(stages, compare=lab.compare, **workload):
     return compare(stages, num_runs=1, **workload)
 
 lab.compare, meters._REST, meters._ROUND_SECONDS = smaller, 0, {"cpu": 0, "gpu": 0}
+matrix.SHAPES = [shape for shape in matrix.SHAPES if shape.q_len in (33, 193)]
+matrix.shrink = lambda stage, case, fails: case
 """
 
 
@@ -53,6 +56,7 @@ def test_a_notebook_runs_and_its_exercises_fail_until_they_are_solved(path, monk
 
     assert {" FAILS: " in text_of([cell]) for cell in marks} == {True}
     assert {" passes: " in text_of([cell]) for cell in again} == {True}
+    assert "monospace" in text_of(again), "Jupyter gives a bare <pre> the text's font"
     assert "WRONG" not in text_of(lesson)
     assert any("image/png" in x.get("data", ()) for cell in lesson for x in cell.get("outputs", ()))
     for cell in lesson:

@@ -199,8 +199,10 @@ def test_hopper_claims_only_its_own_architecture():
 
 @pytest.mark.parametrize("name", [name for name in registry.LADDER if name.startswith("gpu")])
 @pytest.mark.parametrize("dim", [64, 20])
-def test_lengths_and_batches_never_enter_a_program(name, dim):
-    sizes = [(1, 1), (3, 77), (2, 4096)]
+@pytest.mark.parametrize("lengths", [(1, 77, 128, 193, 256), (129, 192, 257, 4096)], ids=["short", "the rest"])
+def test_one_program_serves_all_batches_and_a_class_of_lengths(name, dim, lengths):
+    has_classes = (name, dim) == ("gpu.hopper", 64)
+    sizes = enumerate(lengths if has_classes else (1, *lengths, 4096), 1)
     problems = [problem(F16, dim, batch=batch, length=length, causal=True) for batch, length in sizes]
     assert len({registry.stage(name).program(each, card(90)) for each in problems}) == 1
 
