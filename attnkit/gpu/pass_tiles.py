@@ -47,14 +47,18 @@ def for_hopper(problem: Problem, its: Pass, gathers: bool) -> dict[str, int]:
 
     # A thread has half a register for each column of its gradients and of the two fragments of scores.
     gradients, bias = its.columns(dim, v_dim) // 2, problem.variant.bias if problem.variant else None
-    spare = 8 * ((192 if block_own == 128 else 128) - gradients) // (8 + (0 if bias is None else bias.itemsize))
+    has_slope = bool(problem.derivative and problem.derivative.slope)  # which needs registers of its own
+    registers = 192 if block_own == 128 else 128
+    if its.makes_d_k and its.makes_d_v and gradients >= 128 and not has_slope:
+        registers = 208  # all that can be spared: a product only 64 wide keeps shared memory busy all the time
+    spare = 8 * (registers - gradients) // (8 + (0 if bias is None else bias.itemsize))
     walked = max(16, min(128, spare, room // walked_row_bytes()) // 16 * 16)
     for ring in sorted(stages, key=stages.__getitem__) * 3:
         stages[ring] += 1
         if stages[ring] > 4 or walked * walked_row_bytes() > room:
             stages[ring] -= 1
     # Overlapped steps keep the rounded factors of one beside the scores of the next.
-    overlaps = min(stages.values()) > 1 and gradients + walked + walked // 4 * sum(its) <= 224
+    is_crowded = has_slope and gradients + walked + walked // 4 * sum(its) > 224
     return {
         "dim": dim,
         "v_dim": v_dim,
@@ -62,5 +66,5 @@ def for_hopper(problem: Problem, its: Pass, gathers: bool) -> dict[str, int]:
         "block_walked": walked,
         "own_stages": own_stages,
         **stages,
-        "overlaps": overlaps,
+        "overlaps": min(stages.values()) > 1 and not is_crowded,
     }

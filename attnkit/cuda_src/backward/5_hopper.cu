@@ -186,8 +186,10 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       });
       steps.advance();
 
-      if constexpr (MAKES_D_V) rounded_weights.round_from(weights);
+      // In this order both fit where `d_scores` was, so the next scores can fill `weights` while they are still read.
       if constexpr (MAKES_D_QK) rounded_d_scores.round_from(d_scores);
+      if constexpr (MAKES_D_QK && MAKES_D_V) ptx::pin(rounded_d_scores.registers), ptx::pin(weights.registers);
+      if constexpr (MAKES_D_V) rounded_weights.round_from(weights);
       if constexpr (SHARES_D_Q) shares.pool_scores(rounded_d_scores, item, top, announced.step.block.first);
       if (OVERLAPS) has_previous = true;
       else run_gradient_products();
