@@ -47,7 +47,7 @@ def header(variant: Variant | None, derivative: Derivative | None) -> tuple[str,
     for name, code in variant.hooks._asdict().items() if variant else ():
         if code and name in _FLAGS:
             lines.append(f"  static constexpr bool {_FLAGS[name]} = true;")
-        if code and name in ("score", "visible") and _length(code) > _LONGEST_UNROLLED:
+        if name in long_hooks(variant):
             lines.append(f"  static constexpr bool {name}_is_long = true;")
         if code:
             lines += _function(name, code)
@@ -59,6 +59,12 @@ def header(variant: Variant | None, derivative: Derivative | None) -> tuple[str,
         lines.append(f"  static constexpr int SOURCES = {len(derivative.sources)};")
         lines += _function("partials", derivative.partials)
     return "generated/variant.cuh", "\n".join([*lines, "};", ""])
+
+
+def long_hooks(variant: Variant | None) -> list[str]:
+    """Those that the kernels run in a loop, where others get a copy for each score."""
+    hooks = {"score": variant.hooks.score, "visible": variant.hooks.visible} if variant else {}
+    return [name for name, code in hooks.items() if code and _length(code) > _LONGEST_UNROLLED]
 
 
 def _length(code: Code) -> int:

@@ -9,7 +9,7 @@ from attnkit import cuda_runtime, launch
 from attnkit.arrays import Array
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
-from attnkit.gpu import order, params, pass_tiles, tensor_map, wgmma
+from attnkit.gpu import expressions, order, params, pass_tiles, tensor_map, wgmma
 from attnkit.gpu.backward import Arguments, Differentiable, Pass, tensor_core_choices
 from attnkit.gpu.base import may_fold_scale, program_for, why_tiles_overflow
 from attnkit.gpu.mma import GpuMma
@@ -77,6 +77,8 @@ class GpuHopper(Differentiable):
         bias = problem.variant.bias if problem.variant else None
         if bias is not None and (bias.itemsize > 2 or problem.v_dim > 128):  # it waits in registers
             block_kv = 32 if bias.itemsize == 8 or problem.v_dim > 192 else 64
+        if "score" in expressions.long_hooks(problem.variant):  # each round of its loop moves the whole fragment
+            block_kv = min(block_kv, 64)
         dim, v_dim = round_up(problem.dim, 16), round_up(problem.v_dim, 32)
         return Tiles(dim, v_dim, self.block_q or block_q, self.block_kv or block_kv)
 
