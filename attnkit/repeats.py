@@ -43,12 +43,10 @@ class Repeats:
         self._known[key] = problem, call.out_shape, placement(operands)
 
     def run(self, key: Any, inputs: tuple[Array, ...], stage: str | Stage | None) -> Array | None:
-        if not (known := self._known.get(key)):
+        if not (known := self._known.get(key)) or getattr(stage, "is_own", False):
             return None
         problem, out_shape, at = known
         chosen: Any = registry.choose(stage, problem)
-        if chosen.is_own:
-            return None
         out = type(inputs[0])(out_shape, problem.dtype)
         addresses = *[x.data.ptr for x in inputs], *at.addresses[len(inputs) : 3], out.data.ptr, *at.addresses[4:]
         chosen.queue(problem, Placement(addresses, at.strides))

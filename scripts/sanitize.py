@@ -92,7 +92,8 @@ def check_model(dtype: str, width: int, batch: int) -> None:
     wanted = truth.using(plain=True)(ids)
     if not np.abs(model(ids).get() - wanted).max() < 8 * np.finfo(dtype).eps * np.abs(wanted).max():
         raise SystemExit(f"the model is wrong in {dtype} at width {width}")
-    model.generate(ids, 3, temperature=1, top_k=9, seed=0)
+    for prompt in (ids, ids[:, :5]):  # a short one is padded and captured
+        model.generate(prompt, 3, temperature=1, top_k=9, seed=0)
 
 
 def main() -> None:
