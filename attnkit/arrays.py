@@ -1,6 +1,7 @@
 """NumPy and CuPy arrays treated alike, and other libraries' arrays taken in through DLPack."""
 
 import ctypes
+import math
 import sys
 from types import ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
@@ -88,7 +89,19 @@ def library(device: str) -> ModuleType:
 
 
 def to_numpy(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.get()
+    if isinstance(array, np.ndarray):
+        return array
+    return as_bytes(array).get().view(array.dtype)[..., 0] if is_misaligned(array) else array.get()
+
+
+def is_misaligned(array: Array) -> bool:
+    """A GPU faults on an element that straddles its natural boundary."""
+    return bool(math.gcd(array.data.ptr, *array.strides) % array.itemsize)
+
+
+def as_bytes(array: Array) -> Array:
+    """A view of a GPU's array, with one more axis, that is safe to copy however it is aligned."""
+    return cuda_runtime.cupy().ndarray((*array.shape, array.itemsize), np.uint8, array.data, (*array.strides, 1))
 
 
 def fill_with_zeros(array: Array) -> None:

@@ -159,6 +159,14 @@ def test_views_give_the_bits_of_copies(stage, dtype, view):
     assert_same_bits(out, wanted)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("view", VIEWS)
+def test_the_reference_reads_any_view_on_the_gpu(view):
+    inputs = RAGGED.random_inputs(F32)
+    found = attnkit.reference.attention(*map(VIEWS[view], on("gpu", *inputs)))
+    np.testing.assert_allclose(found, attnkit.reference.attention(*inputs), rtol=0, atol=1e-12, equal_nan=False)
+
+
 @every_stage
 @pytest.mark.parametrize("axis", range(4))
 def test_broadcast_and_read_only_inputs(stage, dtype, axis):

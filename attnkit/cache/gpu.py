@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attnkit import cuda_compiler, cuda_runtime, launch
+from attnkit.arrays import is_misaligned
 from attnkit.cache.ledger import Ledger, Limits
 from attnkit.cache.pool import Pool
 from attnkit.cache.tokens import Tokens
@@ -33,7 +34,7 @@ def programs(capability: int, dtype: np.dtype, stored: np.dtype) -> tuple[Progra
 def append(ledger: Ledger, limits: Limits, pools: list[Pool], targets: np.ndarray | None, tokens: Tokens) -> None:
     """If it is refused, it writes nothing and says so in the ledger's status."""
     integers = [None if x is None else staging.contiguous(x, np.int64) for x in (targets, tokens.lengths, tokens.cuts)]
-    sources = [staging.plain_copy(x) if staging.is_misaligned(x) else x for x in tokens[:2]]
+    sources = [staging.plain_copy(x) if is_misaligned(x) else x for x in tokens[:2]]
     targets_at, lengths_at, cuts_at = map(pointer, integers)
     pages, kv_heads, page_size, _ = pools[0].pages.shape
     window = -1 if limits.window is None else limits.window

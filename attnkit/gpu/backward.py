@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit import cuda_compiler, cuda_runtime, launch
-from attnkit.arrays import Array
+from attnkit.arrays import Array, is_misaligned
 from attnkit.cuda_compiler import Program
 from attnkit.cuda_runtime import Gpu
 from attnkit.gpu import order, params, staging
@@ -204,11 +204,11 @@ def _launches(
 
 
 def _contiguous(array: Array | None) -> Array | None:
-    if array is None or (array.flags.c_contiguous and not staging.is_misaligned(array)):
+    if array is None or (array.flags.c_contiguous and not is_misaligned(array)):
         return array
     return staging.plain_copy(array)
 
 
 def _with_whole_rows(array: Array) -> Array:
     """The gradient of a plain sum is often one broadcast number, which the fast loaders could not read."""
-    return staging.plain_copy(array) if array.strides[3] != array.itemsize or staging.is_misaligned(array) else array
+    return staging.plain_copy(array) if array.strides[3] != array.itemsize or is_misaligned(array) else array

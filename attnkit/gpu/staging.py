@@ -1,13 +1,12 @@
 """Put each argument where a kernel can read it, in the type that it reads, without synchronising."""
 
-import math
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from attnkit import cuda_runtime, launch
-from attnkit.arrays import Array
+from attnkit.arrays import Array, as_bytes, is_misaligned
 from attnkit.cuda_compiler import Program
 from attnkit.problem import Operands, Problem
 from attnkit.variants.table import Mirror
@@ -47,11 +46,6 @@ def _argument(value: Any, problem: Problem) -> Any:
     return contiguous(value, problem.sum_dtype)
 
 
-def is_misaligned(array: Array) -> bool:
-    """A GPU faults on an element that straddles its natural boundary."""
-    return bool(math.gcd(array.data.ptr, *array.strides) % array.itemsize)
-
-
 def plain_copy(array: Array) -> Array:
     copy = launch.scratch(array.shape, array.dtype)
     copy_bytes(copy, array)
@@ -89,8 +83,4 @@ def _upload(values: np.ndarray) -> Array:
 
 
 def copy_bytes(target: Array, source: Array) -> None:
-    def as_bytes(array: Array) -> Array:
-        shape, strides = (*array.shape, array.itemsize), (*array.strides, 1)
-        return cuda_runtime.cupy().ndarray(shape, np.uint8, array.data, strides)
-
     as_bytes(target)[...] = as_bytes(source)
