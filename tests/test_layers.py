@@ -133,8 +133,10 @@ def test_gelu_over_its_whole_range(device, dtype, form):
     np.testing.assert_array_equal(found, [np.inf, np.nan, 0])
 
 
-def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(monkeypatch):
-    x, *weights = normal(F32, (203, 200), (200, 300), 300, (300, 200), 200)
+@pytest.mark.parametrize("dtype", [F32, F64], ids=str)
+@pytest.mark.parametrize("hidden", [300, 768, 1700])  # from 768 inputs, a lone row is read in several places at once
+def test_a_rows_bits_depend_on_neither_its_batch_nor_the_threads(monkeypatch, dtype, hidden):
+    x, *weights = normal(dtype, (203, 200), (200, hidden), hidden, (hidden, 200), 200)
     layer = nn.MLP(*weights)
     whole = layer(x)
     weights[0][...] = 0  # the layer has its own copy

@@ -12,9 +12,9 @@ import numpy as np
 from attnkit.cpu import gelu, jit, parallel, pointers
 from attnkit.cpu.fields import address
 from attnkit.cpu.pointers import advance, at_address, fetch_and_add
-from attnkit.cpu.vector import HOST, add_outer_product, as_scalars, as_vectors, filled, lane_count
+from attnkit.cpu.vector import HOST, add_outer_product, as_scalars, as_vectors, filled, lane_count, multiply_add
 from attnkit.once import once
-from attnkit.sizes import ceil_div
+from attnkit.sizes import ceil_div, round_up
 
 _BLOCK_ROWS = 192
 _DEPTH = 128  # vectors of a strip that stay in the L1 cache while a block of rows passes
@@ -38,8 +38,9 @@ def apply(x: np.ndarray, strips: np.ndarray, outputs: int, activation: int) -> n
     """`x` is contiguous, (rows, inputs). A row's bits depend neither on the other rows nor on the threads."""
     out, tasks = np.empty((len(x), outputs), x.dtype), len(strips) * ceil_div(len(x), _BLOCK_ROWS)
     threads = max(1, min(parallel.default_threads(), tasks, x.size * outputs // _LEAST_WORK_PER_THREAD))
-    scratch = _aligned_zeros((threads, min(len(x), _BLOCK_ROWS), strips.shape[2]), x.dtype)
-    job = np.array((0, *map(address, (x, strips, out, scratch)), *x.shape, outputs, activation), _JOB)
+    scratch = np.empty((threads * min(len(x), _BLOCK_ROWS) + 1) * HOST.vector_bytes, np.uint8)
+    panels = round_up(address(scratch), HOST.vector_bytes)
+    job = np.array((0, address(x), address(strips), address(out), panels, *x.shape, outputs, activation), np.int64)
     parallel.run(_worker(x.dtype), address(job), threads)
     return out
 
@@ -59,12 +60,29 @@ def _add_rows(sums: Any, panel: Any, x: Any, inputs: int, weights: Any, depth: i
 
 
 @jit.inline
+def _add_lone_row(panel: Any, x: Any, weights: Any) -> None:
+    """It waits for memory, which is faster when read in several places at once. So it does six depths together."""
+
+    def add(total: Any, t: int) -> Any:
+        return multiply_add(filled(panel, x[t]), weights[t], total)
+
+    a = b = c = d = e = f = filled(panel, 0)
+    for t in range(_DEPTH):
+        a, b, c = add(a, t), add(b, t + _DEPTH), add(c, t + 2 * _DEPTH)
+        d, e, f = add(d, t + 3 * _DEPTH), add(e, t + 4 * _DEPTH), add(f, t + 5 * _DEPTH)
+    panel[0] = panel[0] + a + b + c + d + e + f
+
+
+@jit.inline
 def _multiply(panel: Any, rows: int, x: Any, inputs: int, strip: Any) -> None:
     """Six sums stay in registers, as in cpu.simd."""
     zero = filled(panel, 0)
     for i in range(rows):
         panel[i] = strip[0]
-    for first in range(0, inputs, _DEPTH):
+    done = inputs - inputs % (6 * _DEPTH) if rows == 1 else 0
+    for first in range(0, done, 6 * _DEPTH):
+        _add_lone_row(panel, advance(x, first), advance(strip, 1 + first))
+    for first in range(done, inputs, _DEPTH):
         i, weights, depth = 0, advance(strip, 1 + first), min(_DEPTH, inputs - first)
         while i < rows:
             target, scalars = advance(panel, i), advance(x, i * inputs + first)
