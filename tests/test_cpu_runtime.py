@@ -8,11 +8,11 @@ import shutil
 import numba
 import numpy as np
 import pytest
-from helpers import BF16, F16, F32, F64, PACKAGE, assert_same_bits, run_python
+from helpers import BF16, F16, F32, F64, PACKAGE, VIEWS, assert_same_bits, run_python
 
 import attnkit
 from attnkit.bench.meters import extra_bytes
-from attnkit.cpu import rows, scratch, simd, vector
+from attnkit.cpu import fields, rows, scratch, simd, vector
 from attnkit.cpu.pointers import at_address
 from attnkit.verify.cases import Shape
 
@@ -150,6 +150,12 @@ def test_the_vector_kernel_copies_no_input(dtype):
     attnkit.attention(q, k, v, layout="blhd")
     scratch.release()
     assert extra_bytes(lambda: attnkit.attention(q, k, v, layout="blhd"), "cpu") < k[:, :, 0].nbytes / 4
+
+
+def test_the_quick_address_is_numpys():
+    x = np.ones((2, 3, 4, 5), BF16)
+    for array in (*(view(x) for view in VIEWS.values()), np.broadcast_to(x[1], x.shape), x.view(np.recarray), x[:0]):
+        assert fields.address(array) == array.ctypes.data
 
 
 def test_a_second_call_reuses_the_scratch():

@@ -118,6 +118,16 @@ def test_a_sequence_has_the_same_bits_alone_and_in_any_batch(stage, dtype, queri
         assert (found[1, :, queries:] == padding).all()
 
 
+@pytest.mark.parametrize("name", ["q_lengths", "kv_lengths", "q_offset", "kv_offset"])
+def test_a_kept_plan_follows_values_that_change_in_place(name):
+    inputs = SHAPE.random_inputs(F32)
+    options = {"q_lengths": [3, 3], "kv_lengths": [9, 2200], "q_offset": [5, 5], "kv_offset": [0, 0]}
+    options = {key: np.array(values) for key, values in options.items()}
+    for value in (1, 2):
+        options[name][1] = value
+        assert_accurate(attnkit.stage("cpu.parallel"), *inputs, causal=True, **options)
+
+
 def test_the_number_of_threads_changes_no_bit():
     one, five = (run(attnkit.stage("cpu.parallel", threads=n), *SHAPE.random_inputs(F32))[0] for n in (1, 5))
     assert_same_bits(one, five)

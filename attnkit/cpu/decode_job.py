@@ -11,7 +11,6 @@ from attnkit.cpu.decode_products import BLOCK_KV, TILE
 from attnkit.cpu.fields import (
     address,
     forward_fields,
-    is_uniform,
     laid_out,
     sequence_table,
     shared_fields,
@@ -24,6 +23,7 @@ from attnkit.problem import MAX_DECODED_QUERIES, Operands, Problem, Sequences
 from attnkit.sizes import ceil_div, round_up
 
 _LEAST_BYTES_PER_THREAD = 2**17  # about what waking a thread costs
+_PLACING = "q_offsets", "kv_offsets", "q_lengths", "kv_lengths", "q_cuts", "kv_cuts"  # all that `locate` reads
 
 
 class Plan(NamedTuple):
@@ -39,14 +39,15 @@ class Plan(NamedTuple):
 
 def plan(problem: Problem, operands: Operands, most_threads: int) -> Plan | None:
     """None if no sequence is to be decoded. Each is judged alone, so that its bits are its own."""
-    if is_uniform(problem, operands):
-        return _uniform_plan(problem, most_threads)
-    return _plan(problem, problem.locate(operands), most_threads)
+    given = [getattr(operands, name) for name in _PLACING]
+    return _plan_of_values(problem, most_threads, *[x if x is None else tuple(x.tolist()) for x in given])
 
 
+# All the layers of a model ask for the same plan, and finding it takes longer than a short step's arithmetic.
 @functools.lru_cache(maxsize=16)
-def _uniform_plan(problem: Problem, most_threads: int) -> Plan | None:
-    return _plan(problem, problem.locate(Operands(None, None, None)), most_threads)
+def _plan_of_values(problem: Problem, most_threads: int, *values: tuple[int, ...] | None) -> Plan | None:
+    given = {name: np.array(x) for name, x in zip(_PLACING, values, strict=True) if x is not None}
+    return _plan(problem, problem.locate(Operands(None, None, None)._replace(**given)), most_threads)
 
 
 def _plan(problem: Problem, sequences: Sequences, most_threads: int) -> Plan | None:

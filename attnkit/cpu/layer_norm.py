@@ -23,7 +23,7 @@ def apply(
     """`x + residual` normalised, and as it is. All arrays are contiguous, and float32 or float64 alike."""
     out, total = np.empty_like(x), x if residual is None else np.empty_like(x)
     threads = max(1, min(parallel.default_threads(), x.size // _LEAST_ELEMENTS_PER_THREAD))
-    addresses = (0 if array is None else address(array) for array in (x, residual, total, out, weight, bias))
+    addresses = map(address, (x, residual, total, out, weight, bias))
     job = np.array((*addresses, x.size // weight.size, weight.size, threads, eps), _JOB)
     parallel.run(_worker(x.dtype), address(job), threads)
     return out, total
