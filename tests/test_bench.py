@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from helpers import BF16, F16, F32, both_devices
 
-from attnkit import registry
+import attnkit
+from attnkit import launch, registry
 from attnkit.bench import checking, flags, grids, planning, workloads
 from attnkit.bench.__main__ import main
 from attnkit.bench.cached import Cached
@@ -286,3 +287,14 @@ def test_samples_hold_32_rows_at_the_start_middle_and_end_once_each(monkeypatch,
     monkeypatch.setattr(checking, "_CHECK_ALL_UP_TO", 0)
     first_head, _ = checking._sampled_heads(workloads.task(Shape(1, 1, 1, length, 9, 4, 4).random_inputs(F32)))
     assert [row for piece in first_head for row in range(length)[piece.rows[2]]] == list(wanted)
+
+
+@pytest.mark.gpu
+def test_the_programs_that_are_compiled_ahead_are_the_ones_that_run():
+    plan = planning.plan(flags.parser().parse_args(["--device", "gpu", "--dtype", "bfloat16", "--seq_len", "200"]))
+    launches, task = [], plan.workloads[0].task()
+    with launch.watching(launches.append):
+        for stage in (stage for stage in registry.stages() if stage.device == "gpu"):
+            attnkit.attention(*task.inputs, stage=stage)
+    assert launches
+    assert plan.gpu_programs() == {each.kernel.program for each in launches}

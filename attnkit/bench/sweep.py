@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from attnkit import registry
+from attnkit import cuda_compiler, cuda_runtime, registry
 from attnkit.arrays import DTYPES
 from attnkit.bench import results, rivals
 from attnkit.bench.contenders import Contender
@@ -13,8 +13,10 @@ from attnkit.bench.extras import Extras
 from attnkit.bench.race import race
 from attnkit.bench.results import Result
 from attnkit.bench.run import Run
-from attnkit.bench.workloads import Workload
+from attnkit.bench.workloads import NO_EXTRAS, Workload
+from attnkit.cuda_compiler import Program
 from attnkit.errors import UnsupportedError
+from attnkit.gpu.base import GpuStage
 from attnkit.own.base import Origin, Own
 from attnkit.verify.cases import Shape
 
@@ -78,11 +80,23 @@ class Plan(NamedTuple):
         def report_step(step: str) -> None:
             report(f"workload {len(races) + 1} of {len(self.workloads)}: {step}")
 
+        report("compiling")
+        cuda_compiler.build_together(*self.gpu_programs())
         for workload in self.workloads:
             entrants = [entrant for entrant in self.contenders if entrant.enters(workload)]
             races.append(race(workload, entrants, self.rounds, self.time_limit, report_step))
             show(races[-1])
         return Run([*itertools.chain(*races)], self.hardware(), results.versions(self.devices) | rivals.versions())
+
+    def gpu_programs(self) -> set[Program]:
+        """The built-in forward kernels of the plain workloads, so that they can compile side by side."""
+        stages = [x.stage for x in self.contenders if isinstance(x.stage, GpuStage) and not x.stage.is_own]
+        problems = [x.problem() for x in self.workloads if x.device == "gpu" and x.extras == NO_EXTRAS]
+        return {
+            stage.program(problem, cuda_runtime.current_gpu())
+            for stage, problem in itertools.product(stages, problems)
+            if not (problem.few_queries or registry.refusal(stage, problem))
+        }
 
     def single(self) -> tuple[Contender, Workload]:
         """The one stage, on the longest workload that it takes."""
