@@ -46,7 +46,7 @@ def plan(problem: Problem, operands: Operands, most_threads: int) -> Plan | None
 # All the layers of a model ask for the same plan, and finding it takes longer than a short step's arithmetic.
 @functools.lru_cache(maxsize=16)
 def _plan_of_values(problem: Problem, most_threads: int, *values: tuple[int, ...] | None) -> Plan | None:
-    given = {name: np.array(x) for name, x in zip(_PLACING, values, strict=True) if x is not None}
+    given: dict[str, Any] = {name: np.array(x) for name, x in zip(_PLACING, values, strict=True) if x is not None}
     return _plan(problem, problem.locate(Operands(None, None, None)._replace(**given)), most_threads)
 
 
