@@ -20,7 +20,6 @@ from attnkit.cuda_compiler import Program
 _MAX_BLOCKS = 2**31 - 1
 _held_by_users_graphs: list[Array] = []
 _held_by_graph: ContextVar[list[Array]] = ContextVar("held_by_graph")
-_per_thread = threading.local()
 _watcher: ContextVar["Callable[[Launch], object] | None"] = ContextVar("watcher", default=None)
 
 
@@ -151,13 +150,21 @@ class Graph:
         self._graph.launch()
 
 
+class _PerThread(threading.local):
+    """One handle stands for every thread's own default stream."""
+
+    def __init__(self) -> None:
+        self.counters: dict[tuple[int, int], Array] = {}  # by GPU and stream
+
+
+_per_thread = _PerThread()
+
+
 def zeroed_counter() -> Array:
     """A uint32 that is 0 when the next kernel starts. That kernel must leave it at 0, to spare a memset."""
     stream = cuda_runtime.cupy().cuda.get_current_stream()
-    # Per thread, because one handle stands for every thread's own default stream.
-    counters = {} if stream.is_capturing() else vars(_per_thread).setdefault("counters", {})
-    key = cuda_runtime.current_gpu_id(), stream.ptr
-    if key not in counters:
-        counters[key] = scratch(1, np.uint32)
-        counters[key].data.memset_async(0, 4, stream)
-    return counters[key]
+    counters = {} if stream.is_capturing() else _per_thread.counters
+    if (counter := counters.get(key := (cuda_runtime.current_gpu_id(), stream.ptr))) is None:
+        counter = counters[key] = scratch(1, np.uint32)
+        counter.data.memset_async(0, 4, stream)
+    return counter

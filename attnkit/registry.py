@@ -29,6 +29,7 @@ LADDER: dict[str, Stage] = {
         GpuHopper(),
     )
 }
+_BUILT_IN = frozenset(map(type, LADDER.values()))  # these are always current, which spares a short call a lookup
 
 
 def stages() -> list[Stage]:
@@ -93,7 +94,8 @@ def refusal(rung: Stage, problem: Problem, backward: bool = False) -> str | None
 
 def choose(requested: str | Stage | None, problem: Problem, backward: bool = False) -> Stage:
     """The requested stage, or else the fastest that fits. A requested stage is never replaced."""
-    return _tuned(None if requested is None else stage(requested), problem, backward)
+    named = requested if requested is None or type(requested) in _BUILT_IN else stage(requested)
+    return _tuned(named, problem, backward)
 
 
 def reread_tuning() -> None:

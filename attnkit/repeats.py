@@ -11,21 +11,25 @@ from attnkit.arguments import Call, four_axes
 from attnkit.arrays import Array
 from attnkit.gpu import staging
 from attnkit.gpu.params import Placement, placement
-from attnkit.problem import Problem
+from attnkit.problem import Operands, Problem
 from attnkit.stage_base import Stage
 
 _MOST_KEPT = 1024
+_OUT = Operands._fields.index("out")
 
 
 def key_for(inputs: tuple[Any, ...], layout: Any, scale: Any, causal: Any) -> Any:
     """None unless the types are the usual ones: 1 would find the entry of True."""
     cupy = sys.modules.get("cupy")
-    if not cupy or {*map(type, inputs)} != {cupy.ndarray}:
+    if not cupy or type(layout) is not str or type(causal) is not bool or not (scale is None or type(scale) is float):
         return None
-    if type(layout) is not str or type(causal) is not bool or not (scale is None or type(scale) is float):
-        return None
-    arrays = [(x.shape, x.strides, x.dtype, x.data.device_id, x.data.ptr % 16) for x in inputs]
-    return *arrays, layout, scale, causal, cupy.cuda.runtime.getDevice()
+    key: tuple[Any, ...] = layout, scale, causal
+    for array in inputs:
+        if type(array) is not cupy.ndarray:
+            return None
+        memory = array.data
+        key += array.shape, array.strides, array.dtype, memory.device_id, memory.ptr % 16
+    return *key, cupy.cuda.runtime.getDevice()
 
 
 class Repeats:
@@ -48,6 +52,9 @@ class Repeats:
         problem, out_shape, at = known
         chosen: Any = registry.choose(stage, problem)
         out = type(inputs[0])(out_shape, problem.dtype)
-        addresses = *[x.data.ptr for x in inputs], *at.addresses[len(inputs) : 3], out.data.ptr, *at.addresses[4:]
-        chosen.queue(problem, Placement(addresses, at.strides))
+        addresses = list(at.addresses)
+        for index, array in enumerate(inputs):
+            addresses[index] = array.data.ptr
+        addresses[_OUT] = out.data.ptr
+        chosen.queue(problem, Placement(tuple(addresses), at.strides))
         return out
