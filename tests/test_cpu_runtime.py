@@ -116,6 +116,19 @@ print(sum(ThreadPoolExecutor(4).map(check, range(40))))
     assert run_python(code, NUMBA_THREADING_LAYER=layer) == "40"
 
 
+def test_a_stage_wakes_only_its_own_threads():
+    code = f"""{CHECK}
+import numba
+from attnkit.cpu import parallel
+awake, run = set(), parallel.run
+parallel.run = lambda *arguments: awake.add(numba.get_num_threads()) or run(*arguments)
+out, backward = attnkit.attention_vjp(*inputs, stage=two_threads)
+backward(out)
+print(check(), awake, numba.get_num_threads())
+"""
+    assert run_python(code, NUMBA_NUM_THREADS="5") == "True {2} 5"
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_forked_workers_after_the_parent_has_called():
     code = f"""{CHECK}

@@ -5,8 +5,10 @@ in length. So it runs over threads, not tasks, and each thread takes its next ta
 Next limit: the cores' multiply-add units.
 """
 
+import contextlib
 import multiprocessing
 import os
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -26,6 +28,20 @@ _compiled_under_prange = jit.kernel(_under_prange, parallel=True)
 
 def default_threads() -> int:
     return numba.get_num_threads()
+
+
+@contextlib.contextmanager
+def waking_only(threads: int) -> Iterator[None]:
+    """Any `prange` wakes all of Numba's threads, and those without work spin, which slows the rest.
+
+    OpenMP ends the threads that are left out, so this is for a lasting limit, and not for each small job.
+    """
+    before = numba.get_num_threads()
+    numba.set_num_threads(min(threads, before))
+    try:
+        yield
+    finally:
+        numba.set_num_threads(before)
 
 
 def run(worker: Any, job_address: int, threads: int) -> None:

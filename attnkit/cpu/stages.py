@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, ClassVar
@@ -142,12 +143,24 @@ class CpuParallel(CpuSimd):
     def forward(self, problem: Problem, operands: Operands) -> None:
         from attnkit.cpu import decode_job, job
 
-        if not (plan := self._decoding(problem, operands)):
-            return super().forward(problem, operands)
-        decode_job.run(problem, operands, plan)
-        if plan.the_rest:
-            module, long_plan = self._kernel(problem, operands)
-            job.run(module, problem, operands, long_plan, plan.the_rest)
+        with self._own_threads():
+            if not (plan := self._decoding(problem, operands)):
+                return super().forward(problem, operands)
+            decode_job.run(problem, operands, plan)
+            if plan.the_rest:
+                module, long_plan = self._kernel(problem, operands)
+                job.run(module, problem, operands, long_plan, plan.the_rest)
+
+    def backward(self, problem: Problem, operands: Operands, backward: Backward) -> None:
+        with self._own_threads():
+            super().backward(problem, operands, backward)
+
+    def _own_threads(self) -> AbstractContextManager[None]:
+        if self.threads is None or self.threads == 1:
+            return nullcontext()
+        from attnkit.cpu import parallel
+
+        return parallel.waking_only(self.threads)
 
     def _kernel(self, problem: Problem, operands: Operands) -> "tuple[ModuleType, job.Plan]":
         from attnkit.cpu import amx, job
