@@ -73,7 +73,7 @@ def race(
     report("ceilings")
     for contender, result, call, _ in ready:
         if with_roofs and contender.attends and contender.runs_here:
-            result.roof, result.kernels = roofs.measure(contender, task, call, result.least_bytes)
+            result.roof, result.kernels = roofs.measure(contender, task, call, result)
     meters.release_memory(device)
     return results
 

@@ -9,7 +9,7 @@ import numpy as np
 from attnkit import cuda_compiler, cuda_runtime, launch, registry
 from attnkit.bench import gpu_ceilings, meters, traffic, workloads
 from attnkit.bench.contenders import Contender
-from attnkit.bench.results import KernelTime, Roof
+from attnkit.bench.results import KernelTime, Result, Roof
 from attnkit.bench.workloads import Task
 from attnkit.cpu.stages import CpuParallel, CpuSimd, CpuStage
 from attnkit.errors import UnsupportedError
@@ -17,15 +17,16 @@ from attnkit.gpu import wgmma
 from attnkit.problem import MAX_DECODED_QUERIES, sum_dtype
 
 _ROUNDS = 3
+_LONG_SECONDS = 0.02  # such a call varies so little that one round will do
 _UNIT_NAMES = {"float32": "float32 cores", "float64": "float64 cores", "mma": "mma.sync", "wgmma": "wgmma"}
 
 
-def measure(contender: Contender, task: Task, call: meters.Call, least_bytes: int) -> tuple[Roof, list[KernelTime]]:
+def measure(contender: Contender, task: Task, call: meters.Call, result: Result) -> tuple[Roof, list[KernelTime]]:
     """The second is the time of each kernel that it launches through attnkit."""
-    problem = task.problem
+    problem, least_bytes = task.problem, result.least_bytes
     if problem.device == "cpu":
         return _on_cpu(contender, task, least_bytes), []
-    launches, times = _time_kernels(call)
+    launches, times = _time_kernels(call, rounds := _ROUNDS if result.seconds < _LONG_SECONDS else 1)
     # For kernels that cannot be seen from here. The baseline computes 16-bit inputs in float32.
     unit, parts = best_unit(problem.sum_dtype if contender.kind == "baseline" else problem.dtype), 1
     if launches:
@@ -34,7 +35,7 @@ def measure(contender: Contender, task: Task, call: meters.Call, least_bytes: in
         unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else problem.sum_dtype.name
         parts = 3 if unit == "mma" and problem.dtype.itemsize == 4 else 1  # float32 takes three 16-bit products
     roof = of_gpu(unit, modelled_bytes(contender, task, least_bytes), parts)
-    return roof._replace(overhead_seconds=_seconds_to_queue(call)), times
+    return roof._replace(overhead_seconds=_seconds_to_queue(call, rounds)), times
 
 
 def of_gpu(unit: str, traffic_bytes: int, parts: int = 1) -> Roof:
@@ -58,7 +59,7 @@ def best_unit(dtype: np.dtype) -> str:
     return "wgmma" if capability == wgmma.CAPABILITY else "mma"
 
 
-def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTime]]:
+def _time_kernels(call: meters.Call, count: int) -> tuple[list[launch.Launch], list[KernelTime]]:
     cuda, rounds = cuda_runtime.cupy().cuda, list[list[Any]]()
 
     def timed(each: launch.Launch) -> None:
@@ -66,7 +67,7 @@ def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTi
             each.start()
         rounds[-1].append((each, watch))
 
-    for _ in range(_ROUNDS):
+    for _ in range(count):
         rounds.append([])
         gpu_ceilings.hold()
         with launch.watching(timed):
@@ -79,9 +80,9 @@ def _time_kernels(call: meters.Call) -> tuple[list[launch.Launch], list[KernelTi
     return [each for each, _ in rounds[0]], times
 
 
-def _seconds_to_queue(call: meters.Call) -> float:
+def _seconds_to_queue(call: meters.Call, rounds: int) -> float:
     seconds = []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         start = time.perf_counter()
         call()
         seconds.append(time.perf_counter() - start)
