@@ -7,7 +7,7 @@ import numba
 import numpy as np
 
 from attnkit.bench import meters
-from attnkit.cpu import jit
+from attnkit.cpu import jit, parallel
 from attnkit.cpu.pointers import at_address
 from attnkit.cpu.vector import HOST, as_vectors, filled, multiply_add, sum_of_lanes
 
@@ -31,12 +31,8 @@ _compiled = jit.kernel(_combine, parallel=True)
 
 def read(threads: int, *arrays: np.ndarray) -> np.ndarray:
     """Does next to nothing with the arrays, which must be contiguous, and whole multiples of 8 bytes."""
-    before = numba.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    try:
+    with parallel.waking_only(min(threads, numba.config.NUMBA_NUM_THREADS)):
         return np.array([_compiled(array.reshape(-1).view(np.int64)) for array in arrays])
-    finally:
-        numba.set_num_threads(before)
 
 
 @functools.cache

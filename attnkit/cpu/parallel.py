@@ -37,7 +37,7 @@ def waking_only(threads: int) -> Iterator[None]:
     OpenMP ends the threads that are left out, so this is for a lasting limit, and not for each small job.
     """
     before = numba.get_num_threads()
-    numba.set_num_threads(min(threads, before))
+    numba.set_num_threads(threads)
     try:
         yield
     finally:

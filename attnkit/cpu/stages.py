@@ -160,7 +160,7 @@ class CpuParallel(CpuSimd):
             return nullcontext()
         from attnkit.cpu import parallel
 
-        return parallel.waking_only(self.threads)
+        return parallel.waking_only(min(self.threads, parallel.default_threads()))
 
     def _kernel(self, problem: Problem, operands: Operands) -> "tuple[ModuleType, job.Plan]":
         from attnkit.cpu import amx, job
