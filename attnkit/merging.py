@@ -1,7 +1,6 @@
 """Join results over disjoint sets of keys."""
 
 import functools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -87,9 +86,15 @@ def shares_of(row_maxes: Sequence[Array], row_sums: Sequence[Any]) -> tuple[list
 
 def weighted_sum(outs: Sequence[Array], shares: Sequence[Array], layout: str) -> Array:
     """A share with no `out` is a sink's."""
-    pairs = zip(outs, shares, strict=False)
-    terms = (_beside_out(share, layout)[..., None] * out.astype(share.dtype, copy=False) for out, share in pairs)
-    return functools.reduce(operator.iadd, terms)
+    factors = (
+        (_beside_out(share, layout)[..., None], out.astype(share.dtype, copy=False))
+        for out, share in zip(outs, shares, strict=False)
+    )
+    total = np.multiply(*next(factors))
+    term = np.empty_like(total)  # reused: on a Dask worker, fresh memory costs more than the arithmetic
+    for share, out in factors:
+        total += np.multiply(share, out, out=term)
+    return total
 
 
 def _check_gradient(name: str, value: Any, like: Array) -> Array:

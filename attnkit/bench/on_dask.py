@@ -63,7 +63,7 @@ def local_client(workers: int, **settings: Any) -> Iterator[Any]:
             **private,
             **settings,
         ) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        Client(cluster, set_as_default=False, direct_to_workers=True) as client,
     ):
         yield client
 
