@@ -82,12 +82,14 @@ def plan_for(problem: Problem, gpu: Gpu, has_tensor_cores: bool) -> Plan:
     sizes = _sizes(problem, gpu, tiles, resident)
     # One row may have all the splits, but many warps for each of many rows would stand in each other's way.
     merge_warps = min(MOST_MERGE_WARPS, max(1, 16 * gpu.multiprocessors // problem.rows))
+    # Given spare blocks, the card may put two busy ones on one multiprocessor. A lone sequence is sure to need none.
+    is_one_each = problem.sequences == 1 and sizes.wanted_if_even < sizes.wanted_items
     shares_bytes = _SHARE_BYTES * (problem.sequences + 1)
     partial_bytes = sizes.most_items * sizes.slot_rows * (problem.v_dim + 2) * problem.sum_dtype.itemsize
     return Plan(
         tiles,
         sizes,
-        min(sizes.most_items, 8 * resident),
+        min(sizes.most_items, sizes.wanted_if_even if is_one_each else 8 * resident),
         _MERGE_WARPS_ALONE if problem.deterministic else merge_warps,
         shares_bytes,
         shares_bytes + sizes.merges * partial_bytes,
