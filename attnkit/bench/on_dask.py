@@ -63,7 +63,7 @@ def local_client(workers: int, **settings: Any) -> Iterator[Any]:
             **private,
             **settings,
         ) as cluster,
-        Client(cluster, set_as_default=False, direct_to_workers=True) as client,
+        Client(cluster, set_as_default=False) as client,
     ):
         yield client
 
@@ -80,7 +80,8 @@ def _on_dask(name: str, device: str, chunk: int | None, client: Any = None, work
             return client.persist(chunked, workers=workers) if client else chunked
 
     def compute(*results: Any) -> Any:
-        return dask.compute(*results, scheduler=client.get, workers=workers) if client else dask.compute(*results)
+        on_cluster = {"scheduler": client.get, "workers": workers, "direct": True} if client else {}
+        return dask.compute(*results, **on_cluster)
 
     def prepare(task: Task) -> Call:
         inputs = list(map(lazy, task.inputs))
