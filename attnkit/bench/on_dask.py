@@ -26,7 +26,7 @@ _CHUNKS = {"cpu": 2**13, "gpu": 2**16}
 
 @contextlib.contextmanager
 def plan(flags: argparse.Namespace) -> Iterator[Plan]:
-    """For the CPU it starts a cluster on this machine. The GPU runs on Dask's threads."""
+    """For the CPU it starts clusters on this machine. The GPU runs on Dask's threads."""
     try:
         importlib.import_module("attnkit.distributed")
     except ImportError as error:
@@ -39,9 +39,10 @@ def plan(flags: argparse.Namespace) -> Iterator[Plan]:
     entrants = []
     with contextlib.ExitStack() as stack:
         if "cpu" in devices:
-            client = stack.enter_context(local_client(counts[-1]))
-            workers = sorted(client.nthreads())
-            entrants += [_on_dask(f"dask:workers={x}", "cpu", flags.chunk, client, workers[:x]) for x in counts]
+            # One for each count. In a shared one, the first workers would hold everyone's inputs. Dask drops spare
+            # copies from the fullest worker and sends tasks to their data, so those workers would lose their share.
+            clients = {x: stack.enter_context(local_client(x)) for x in counts}
+            entrants += [_on_dask(f"dask:workers={x}", "cpu", flags.chunk, clients[x]) for x in counts]
             entrants += [contenders.from_stage(CpuParallel(threads=x)) for x in sorted({min(2, cores), counts[-1]})]
         if "gpu" in devices:
             entrants += [contenders.from_stage(registry.top("gpu")), _on_dask("dask", "gpu", flags.chunk)]
@@ -68,7 +69,7 @@ def local_client(workers: int, **settings: Any) -> Iterator[Any]:
         yield client
 
 
-def _on_dask(name: str, device: str, chunk: int | None, client: Any = None, workers: Any = None) -> Contender:
+def _on_dask(name: str, device: str, chunk: int | None, client: Any = None) -> Contender:
     """The inputs wait with the workers. A call builds the graph, runs it, and brings the result back."""
     import dask
     import dask.array as da
@@ -77,10 +78,10 @@ def _on_dask(name: str, device: str, chunk: int | None, client: Any = None, work
         chunks = 1, 1 if device == "cpu" else -1, chunk or _CHUNKS[device], -1
         chunked = da.from_array(array, chunks[: array.ndim], name=False, asarray=False)
         with warnings.catch_warnings(action="ignore"):  # that the graph is large, since it holds the data
-            return client.persist(chunked, workers=workers) if client else chunked
+            return client.persist(chunked) if client else chunked
 
     def compute(*results: Any) -> Any:
-        on_cluster = {"scheduler": client.get, "workers": workers, "direct": True} if client else {}
+        on_cluster = {"scheduler": client.get, "direct": True} if client else {}
         return dask.compute(*results, **on_cluster)
 
     def prepare(task: Task) -> Call:
