@@ -17,6 +17,7 @@ from attnkit.device import arrays
 from attnkit.device.arrays import Array, gpu_of
 
 Shape = tuple[int, ...]
+_NOT_ON_GPU = {type(None), np.ndarray}
 
 
 class Keywords(TypedDict, total=False):
@@ -124,7 +125,7 @@ def check_call(
 
 
 def any_on_gpu(*given: Array | None) -> bool:
-    return bool([x for x in given if x is not None and not isinstance(x, np.ndarray)])
+    return not _NOT_ON_GPU.issuperset(map(type, given))
 
 
 def _with_lengths(
@@ -158,7 +159,10 @@ def _with_positions(
         q_offset, q_offsets = kv_offset + (0 if ragged else problem.kv_len - problem.q_len), kv_offsets
     else:
         q_offset, q_offsets = sequences.check_offset("q_offset", q_offset, count, problem.gpu_id)
-    operands = replace(operands, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    if q_offsets is not None or kv_offsets is not None:
+        operands = replace(operands, q_offsets=q_offsets, kv_offsets=kv_offsets)
+    elif not ragged:
+        return replace(problem, q_offset=q_offset, kv_offset=kv_offset), operands
     only_keys_are_cut = operands.kv_lengths is not None and operands.q_lengths is None and not problem.page_size
     problem = replace(
         problem,
@@ -167,6 +171,7 @@ def _with_positions(
         kv_offset=kv_offset,
         packed=packed,
         ragged=ragged,
+        has_per_sequence_arrays=True,
         aligns_ends=ragged and by_default,
         may_be_right_padded=by_default and only_keys_are_cut and problem.q_len == problem.kv_len > 1,
         few_queries=sequences.few_queries(problem.q_len, operands.q_lengths, operands.cu_seqlens_q),

@@ -18,10 +18,12 @@ def check_offset(name: str, value: Any, count: int, gpu_id: int | None) -> tuple
     if type(value) is int or isinstance(value, np.integer):  # a 0-d array may lie on a GPU, and stays there
         check_range(name, int(value), -MAX_OFFSET, MAX_OFFSET)
         return int(value), None
-    wanted = f"{name} must be an integer or one integer per sequence, shape ({count},)"
+    wanted = f"an integer or one integer per sequence, shape ({count},)"
     values = _integers(name, value, wanted, gpu_id, -MAX_OFFSET, MAX_OFFSET)
-    if values.shape not in ((), (count,)):
-        raise ValueError(f"{wanted}; got shape {values.shape}")
+    if values.shape == (count,):
+        return 0, values
+    if values.shape:
+        raise ValueError(f"{name} must be {wanted}; got shape {values.shape}")
     return 0, arrays.library(arrays.device_of(values)).broadcast_to(values, (count,))
 
 
@@ -30,22 +32,22 @@ def check_lengths(
 ) -> Array | None:
     if value is None:
         return None
-    wanted = f"{name} must be one integer per sequence, shape ({count},)"
+    wanted = f"one integer per sequence, shape ({count},)"
     values = _integers(name, value, wanted, gpu_id, 0, rows)
     if values.shape != (count,):
-        raise ValueError(f"{wanted}; got shape {values.shape}")
+        raise ValueError(f"{name} must be {wanted}; got shape {values.shape}")
     if isinstance(values, np.ndarray) and isinstance(cu_seqlens, np.ndarray) and (values > np.diff(cu_seqlens)).any():
         raise ValueError(f"{name} must fit the packed sequences, of lengths {np.diff(cu_seqlens)}; got {values}")
     return values
 
 
 def check_cu_seqlens(name: str, value: Any, rows: int, gpu_id: int | None) -> Array:
-    wanted = f"{name} must be integers that start at 0 and never fall, one more than there are sequences"
+    wanted = "integers that start at 0 and never fall, one more than there are sequences"
     cu_seqlens = _integers(name, value, wanted, gpu_id, 0, rows, " (the rows of the packed array; see layout)")
     if cu_seqlens.ndim != 1 or cu_seqlens.size == 0:
-        raise ValueError(f"{wanted}; got shape {cu_seqlens.shape}")
+        raise ValueError(f"{name} must be {wanted}; got shape {cu_seqlens.shape}")
     if isinstance(cu_seqlens, np.ndarray) and (cu_seqlens[0] != 0 or (cu_seqlens[1:] < cu_seqlens[:-1]).any()):
-        raise ValueError(f"{wanted}; got {cu_seqlens}")
+        raise ValueError(f"{name} must be {wanted}; got {cu_seqlens}")
     return cu_seqlens
 
 
@@ -67,7 +69,7 @@ def check_packing(cu_seqlens_q: Any, cu_seqlens_k: Any, q: Array, problem: Probl
 def few_queries(rows: int, lengths: Array | None = None, cu_seqlens: Array | None = None) -> int | None:
     """The value of `Problem.few_queries`."""
     if isinstance(lengths, np.ndarray):
-        rows = int(lengths.max(initial=0))
+        rows = max(lengths.tolist() or [0])  # for a usual batch this is quicker than NumPy's `max`
     elif isinstance(cu_seqlens, np.ndarray):
         rows = int(np.diff(cu_seqlens).max(initial=0))
     return (rows or 1) if rows <= MAX_DECODED_QUERIES else None
@@ -82,15 +84,14 @@ def refuse_right_padding() -> NoReturn:
 
 def _integers(name: str, value: Any, wanted: str, gpu_id: int | None, low: int, high: int, why: str = "") -> Array:
     if isinstance(value, (list, tuple, range)) and all(map(is_integer, value)):
-        listed = [int(each) for each in value]
-        for extreme in (min(listed, default=0), max(listed, default=0)):
-            check_range(name, extreme, low, high, why)
+        if (listed := [*map(int, value)]) and not low <= min(listed) <= max(listed) <= high:
+            check_range(name, min(listed) if min(listed) < low else max(listed), low, high, why)
         return np.array(listed, np.int64)
     if not arrays.is_array(value):
-        raise TypeError(f"{wanted}; got {value!r}")
+        raise TypeError(f"{name} must be {wanted}; got {value!r}")
     values = check_array_option(name, value, gpu_id)
     if values.dtype.kind not in "iu":
-        raise TypeError(f"{wanted}; got dtype {values.dtype}")
+        raise TypeError(f"{name} must be {wanted}; got dtype {values.dtype}")
     if isinstance(values, np.ndarray):
         for extreme in (values.min(initial=0), values.max(initial=0)):
             check_range(name, int(extreme), low, high, why)

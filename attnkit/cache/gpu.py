@@ -42,9 +42,8 @@ def append(
     has_allocated: bool = False,
 ) -> None:
     """Queues an append. If the GPU refuses it, it writes nothing and says so in the block manager's status."""
-    targets, lengths, cu_seqlens = (
-        None if x is None else staging.contiguous(x, np.int64) for x in (targets, tokens.lengths, tokens.cu_seqlens)
-    )
+    integers = {"targets": targets, "lengths": tokens.lengths, "cu_seqlens": tokens.cu_seqlens}
+    targets, lengths, cu_seqlens = (integers | staging.plain_integers(integers.items())).values()
     k, v = (staging.plain_copy(x) if is_misaligned(x) else x for x in (tokens.k, tokens.v))
     (pages, kv_heads, page_size, _), count = pools[0].pages.shape, tokens.sequences
     state = _Manager(
@@ -59,12 +58,9 @@ def append(
         max_length=limits.max_length,
         window=-1 if limits.window is None else limits.window,
     )
-    batch = _Batch(
-        targets=pointer(targets),
-        side=params.Side(lengths=pointer(lengths), cu_seqlens=pointer(cu_seqlens)),
-        count=count,
-        rows=tokens.rows,
-    )
+    batch = _Batch(count=count, rows=tokens.rows)
+    for field, array in ((batch.targets, targets), (batch.side.lengths, lengths), (batch.side.cu_seqlens, cu_seqlens)):
+        params.set_integers(field, array)
     table = params.PageTable(
         entries=manager.table.data.ptr, max_pages=limits.max_pages, page_size=page_size, pages=pages, kv_heads=kv_heads
     )

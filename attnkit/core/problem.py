@@ -27,7 +27,7 @@ LIMB_BITS = constant("backward/arguments.cuh", "LIMB_BITS")  # of each term, whi
 INT8 = np.dtype(np.int8)
 _structure = attrgetter(
     *("gpu_id", "dtype", "out_dtype", "heads", "kv_heads", "dim", "v_dim", "causal", "packed", "ragged", "page_size"),
-    *("quantized", "deterministic", "wants_statistics", "variant", "derivative"),
+    *("has_per_sequence_arrays", "quantized", "deterministic", "wants_statistics", "variant", "derivative"),
 )
 
 
@@ -131,6 +131,7 @@ class Problem(Struct, frozen=True):
     head_origin: int = 0
     packed: bool = False
     ragged: bool = False  # packed, or with lengths
+    has_per_sequence_arrays: bool = False  # it is ragged, or has an offset for each sequence
     aligns_ends: bool = False  # each sequence's kv_length - q_length is still to be added to `q_offset`
     may_be_right_padded: bool = False  # so that the default positions of the queries may not be what was meant
     few_queries: int | None = None  # if the host knows that every sequence is short enough to decode: the longest

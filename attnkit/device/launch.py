@@ -27,7 +27,9 @@ _PTX_TYPES = {"u32": ctypes.c_int32, "u64": ctypes.c_int64, "f32": ctypes.c_floa
 _held_by_users_graphs: list[Array] = []
 _held_by_graph: ContextVar[list[Array]] = ContextVar("held_by_graph")
 _watcher: ContextVar["Callable[[Launch], object] | None"] = ContextVar("watcher", default=None)
-_has_callers_allocator = ContextVar("has_callers_allocator", default=False)
+# It takes a size. It gives an address that is aligned to 256 bytes, and an object that is dropped when the memory's
+# last use has been queued.
+Allocate = Callable[[int], tuple[int, object]]
 
 
 class Function:
@@ -135,28 +137,30 @@ def watching(watcher: Callable[[Launch], object]) -> contextlib.AbstractContextM
     return setting(_watcher, watcher)
 
 
-@contextlib.contextmanager
-def using(stream: int | None, allocate: Callable[[int], tuple[int, object]] | None) -> Iterator[None]:
-    """Launches go to the stream with that handle, and scratch memory comes from `allocate`, where those are given.
+class _CallersAllocator(NamedTuple):
+    allocate: Allocate
 
-    `allocate(size)` gives an address that is aligned to 256 bytes, and an object that is dropped when the memory's
-    last use has been queued.
-    """
-    cuda = cuda_runtime.cupy().cuda
-
-    def borrow(size: int) -> Any:
-        assert allocate
-        address, owner = allocate(size)
+    def __call__(self, size: int) -> Any:
+        cuda, (address, owner) = cuda_runtime.cupy().cuda, self.allocate(size)
         return cuda.MemoryPointer(cuda.UnownedMemory(address, size, owner, cuda.runtime.getDevice()), 0)
 
-    with contextlib.ExitStack() as stack:
-        if stream is not None:
-            stack.callback(cuda.get_current_stream().use)  # leaving a `with` forgets a stream that was chosen by `use`
-            stack.enter_context(cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, stream))))
-        if allocate:
-            stack.enter_context(cuda.using_allocator(borrow))
-            stack.enter_context(setting(_has_callers_allocator, True))
-        yield
+
+def using(stream: int | None, allocate: Allocate | None) -> contextlib.AbstractContextManager[object]:
+    """Launches go to the stream with that handle, and scratch memory comes from `allocate`, where those are given."""
+    cuda = cuda_runtime.cupy().cuda
+    allocating = cuda.using_allocator(_CallersAllocator(allocate)) if allocate else contextlib.nullcontext()
+    return allocating if stream is None or stream == cuda.get_current_stream().ptr else _on_stream(stream, allocating)
+
+
+@contextlib.contextmanager
+def _on_stream(handle: int, inner: contextlib.AbstractContextManager[object]) -> Iterator[None]:
+    cuda = cuda_runtime.cupy().cuda
+    before = cuda.get_current_stream()
+    try:
+        with cuda.Stream.from_external(SimpleNamespace(__cuda_stream__=lambda: (0, handle))), inner:
+            yield
+    finally:
+        before.use()  # leaving a `with` forgets a stream that was chosen by `use`
 
 
 def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
@@ -170,7 +174,8 @@ def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
 
 def kept_for_graphs(array: Array) -> Array:
     """Holds the array if a graph is being captured, unless its memory is a framework's, which does so itself."""
-    if not _has_callers_allocator.get() and cuda_runtime.is_capturing():
+    cuda = cuda_runtime.cupy().cuda
+    if cuda.get_current_stream().is_capturing() and type(cuda.get_allocator()) is not _CallersAllocator:
         _held_by_graph.get(_held_by_users_graphs).append(array)
     return array
 
@@ -209,9 +214,17 @@ def zeroed_counter() -> Array:
     cuda = cuda_runtime.cupy().cuda
     stream = cuda.get_current_stream()
     # An emulated kernel can stop halfway, at a fault or Ctrl-C, and leave any value.
-    is_private = stream.is_capturing() or _has_callers_allocator.get() or cuda_runtime.is_emulating()
+    is_private = stream.is_capturing() or cuda_runtime.is_emulating()
     counters = {} if is_private else _per_thread.counters
     if (counter := counters.get(key := (cuda.runtime.getDevice(), stream.ptr))) is None:
-        counter = counters[key] = scratch(1, np.uint32)
+        with contextlib.nullcontext() if is_private else cuda.using_allocator(_counter_pool().malloc):
+            counter = scratch(1, np.uint32)
         counter.data.memset_async(0, 4, stream)
+        counters[key] = counter
     return counter
+
+
+@functools.cache
+def _counter_pool() -> Any:
+    """A counter that lasts cannot come from a caller's allocator, which may take all its memory back after the call."""
+    return cuda_runtime.cupy().cuda.MemoryPool()

@@ -3,7 +3,7 @@
 It is keyed by the problem's `signature`, so a new address, seed or length finds the same plan.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,7 +24,7 @@ class Resources(NamedTuple):
     """A caller's own stream and scratch memory on the GPU, in place of CuPy's. See `launch.using`."""
 
     stream: int | None = None
-    allocate: Callable[[int], tuple[int, object]] | None = None
+    allocate: launch.Allocate | None = None
 
 
 def find(requested: str | Stage | None, problem: Problem, op: Op = "forward") -> "Plan":

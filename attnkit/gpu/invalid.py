@@ -4,6 +4,7 @@ This is the host half of cuda_src/tools/invalid.cu.
 """
 
 import functools
+import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,8 @@ from attnkit.gpu.abi import params, staging
 from attnkit.gpu.abi.tensors import pointer
 
 _FILE, _THREADS = "tools/invalid.cu", 256
-_CheckedSide, _Result, _Results = (structs.struct(_FILE, name) for name in ("CheckedSide", "Result", "Results"))
+_CheckedSide, _Results = structs.struct(_FILE, "CheckedSide"), structs.struct(_FILE, "Results")
+_NO_PAGES = params.PageTable()
 
 
 @functools.cache
@@ -43,18 +45,33 @@ class Checked(NamedTuple):
         self, by_query: Sequence[Array | None], by_key: Sequence[Array] = (), param_grads: Array | None = None
     ) -> None:
         """Queues NaN for the rows of each invalid sequence, and for `param_grads`, to which all of them add."""
-        problem, operands, (_, fill_invalid) = self.problem, self.operands, functions(cuda_runtime.current_gpu())
-        results = [_result(x, False) for x in by_query if x is not None] + [_result(x, True) for x in by_key]
-        queries = _side(
-            operands.q_offsets, operands.q_lengths, operands.cu_seqlens_q, self.bad_cu_seqlens_q, problem.q_len
+        problem, operands = self.problem, self.operands
+        queries, keys, sides, results, slots = _per_thread.arguments
+        sides.point_at(operands)
+        queries.bad_cu_seqlens, queries.rows = pointer(self.bad_cu_seqlens_q), problem.q_len
+        keys.bad_cu_seqlens, keys.rows = pointer(self.bad_cu_seqlens_k), problem.kv_len
+        arrays = [x for x in (*by_query, *by_key) if x is not None]
+        for slot, array in zip(slots, arrays, strict=False):
+            _set_result(slot, array)
+        results.count, results.first_of_keys = len(arrays), len(arrays) - len(by_key)
+        results.param_grads, results.total_bytes = (
+            pointer(param_grads),
+            0 if param_grads is None else param_grads.nbytes,
         )
-        keys = _side(
-            operands.kv_offsets, operands.kv_lengths, operands.cu_seqlens_k, self.bad_cu_seqlens_k, problem.kv_len
-        )
-        all_results = _Results(arrays=tuple(results), param_grads=pointer(param_grads))
-        all_results.total_bytes = 0 if param_grads is None else param_grads.nbytes
-        table = params.page_table(problem, pointer(operands.page_table))
-        fill_invalid(problem.sequences, queries=queries, keys=keys, table=table, results=all_results)
+        table = params.page_table(problem, pointer(operands.page_table)) if problem.page_size else _NO_PAGES
+        _, fill_invalid = functions(cuda_runtime.current_gpu())
+        fill_invalid(problem.sequences, queries=queries, keys=keys, table=table, results=results)
+
+
+class _PerThread(threading.local):
+    """The structs that `fill_invalid` takes. Patching them is several times as quick as making them."""
+
+    def __init__(self) -> None:
+        queries, keys, results = _CheckedSide(), _CheckedSide(), _Results()
+        self.arguments = queries, keys, params.Sides(queries.side, keys.side), results, list(results.arrays)
+
+
+_per_thread = _PerThread()
 
 
 def check(problem: Problem, operands: Operands) -> Checked:
@@ -70,18 +87,16 @@ def _repaired(given: Array | None, cu_seqlens: Array, rows: int) -> tuple[Array 
     if given is None or isinstance(given, np.ndarray):
         return cu_seqlens, None
     safe, flags = launch.scratch(cu_seqlens.size, np.int64), launch.scratch(cu_seqlens.size, bool)
-    side = _side(None, None, cu_seqlens, flags, rows)
+    side = _CheckedSide(bad_cu_seqlens=flags.data.ptr, rows=rows)
+    params.set_integers(side.side.cu_seqlens, cu_seqlens)
     repair_cu_seqlens, _ = functions(cuda_runtime.current_gpu())
     repair_cu_seqlens(1, given=side, repaired=safe.data.ptr, count=cu_seqlens.size)
     return safe, flags
 
 
-def _side(offsets: Array, lengths: Array, cu_seqlens: Array, bad_cu_seqlens: Array, rows: int) -> Any:
-    side = params.Side(offsets=pointer(offsets), lengths=pointer(lengths), cu_seqlens=pointer(cu_seqlens))
-    return _CheckedSide(side=side, bad_cu_seqlens=pointer(bad_cu_seqlens), rows=rows)
-
-
-def _result(array: Array, of_keys: bool) -> Any:
+def _set_result(result: Any, array: Array) -> None:
     """One that is shaped like `lse` gets a single column."""
-    shape, strides = (*array.shape, 1)[:4], array.strides
-    return _Result(data=array.data.ptr, shape=shape, strides=strides, itemsize=array.itemsize, of_keys=of_keys)
+    shape, strides = array.shape, array.strides
+    result.data, result.itemsize, result.heads = array.data.ptr, array.itemsize, shape[1]
+    result.batch_stride, result.head_stride, result.row_stride = strides[:3]
+    result.columns, result.column_stride = (shape[3], strides[3]) if len(shape) == 4 else (1, 0)

@@ -18,6 +18,7 @@ from attnkit.arguments.inputs import four_axes
 from attnkit.arguments.tracing import traced
 from attnkit.autodiff import vjp
 from attnkit.autodiff.param_grads import DIFFERENTIABLE, check_wrt
+from attnkit.device import cuda_runtime
 from attnkit.device.arrays import Array
 from attnkit.dispatch import plans, registry
 from attnkit.interop import restore
@@ -98,7 +99,7 @@ def _statistics_plan(stage: Any, call: Call) -> plans.Plan | None:
 
 def _where_the_stage_runs(constants: Constants, inputs: Sequence[Array], outputs: Sequence[Array]) -> Any:
     """A context that gives both. In the emulator, a GPU stage runs on copies of the host's arrays."""
-    needs_copies = api.needs_copies(restore.stage_of(constants.text), inputs[0])
+    needs_copies = cuda_runtime.is_emulating() and api.needs_copies(restore.stage_of(constants.text), inputs[0])
     return _copies(inputs, outputs) if needs_copies else contextlib.nullcontext((inputs, outputs))
 
 

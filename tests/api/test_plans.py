@@ -222,3 +222,16 @@ def test_a_table_on_the_gpu_is_read_where_it_lies():
     assert ids.data.ptr in [x.data.ptr for x in tables]
     found = attnkit.attention(*inputs, mask_mod=gallery.documents(ids))
     assert_same_bits(found, attnkit.attention(*inputs, mask_mod=gallery.documents(host(ids))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kinds", "others"), [("i4 i8", ["fill_invalid"]), ("", ["upload"])])
+def test_lengths_take_one_more_launch(kinds, others):
+    inputs = on("gpu", *Shape(2, 2, 2, 70, 70, 64, 64).random_inputs(F16))
+    lengths = [[70, 20], [3, 69]]
+    given = on("gpu", *map(np.array, lengths, kinds.split())) if kinds else lengths
+    names = []
+    with launch.watching(lambda each: (names.append(each.function.name), each.start())):
+        found = attnkit.attention(*inputs, q_lengths=given[0], kv_lengths=given[1])
+    assert [name for name in names if not name.endswith("forward")] == others
+    assert_meets(accuracy.expect(*inputs, q_lengths=lengths[0], kv_lengths=lengths[1]), [found])

@@ -16,7 +16,7 @@ struct BlockManager {
 
 // The new tokens of one append. Entry i of the batch goes to sequence targets[i].
 struct Batch {
-  const i64* targets;  // if null, entry i goes to sequence i
+  Integers targets;  // if there are none, entry i goes to sequence i
   Side side;
   i64 count, rows;
 

@@ -27,10 +27,21 @@ constexpr int MAX_OFFSET = 1 << 30;
 
 INLINE int clamp(i64 x, int low, int high) { return min(max(x, i64(low)), i64(high)); }
 
+// An optional array of int32 or int64. Both are read where they lie, since converting one would take another launch.
+struct Integers {
+  const void* data;
+  int itemsize;
+
+  INLINE explicit operator bool() const { return data; }
+  INLINE i64 operator[](i64 i) const {
+    return itemsize == 4 ? static_cast<const int*>(data)[i] : static_cast<const i64*>(data)[i];
+  }
+};
+
 // The per-sequence options of one side, the queries or the keys: position offsets, lengths and cu_seqlens.
 struct Side {
-  const i64 *offsets, *lengths, *cu_seqlens;  // each may be null; clamped here, and checked in tools/invalid.cu
-  i64 offset;                                 // added to the positions of every sequence
+  Integers offsets, lengths, cu_seqlens;  // clamped here, and checked in tools/invalid.cu
+  i64 offset;                             // added to the positions of every sequence
 
   INLINE int position(int sequence) const {
     return offset + (offsets ? clamp(offsets[sequence], -MAX_OFFSET, MAX_OFFSET) : 0);

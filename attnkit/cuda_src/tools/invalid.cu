@@ -17,7 +17,7 @@ struct CheckedSide {
 extern "C" __global__ __launch_bounds__(THREADS) void repair_cu_seqlens(const CheckedSide given, i64* repaired,
                                                                         const i64 count) {
   ptx::griddepcontrol_launch_and_wait();
-  const i64* cu_seqlens = given.side.cu_seqlens;
+  const Integers cu_seqlens = given.side.cu_seqlens;
   auto is_in_range = [&](i64 i) {
     return i == 0 ? cu_seqlens[i] == 0 : 0 <= cu_seqlens[i] && cu_seqlens[i] <= given.rows;
   };
@@ -40,16 +40,17 @@ extern "C" __global__ __launch_bounds__(THREADS) void repair_cu_seqlens(const Ch
   }
 }
 
-// An output array of shape (batch, heads, rows, columns), with its strides in bytes. `of_keys` says that its rows are
-// keys, as those of d_k are.
+// An output array of shape (batch, heads, rows, columns), with its strides in bytes.
 struct Result {
   u8* data;
-  i64 shape[4], strides[4], itemsize, of_keys;
+  i64 heads, columns, itemsize;
+  i64 batch_stride, head_stride, row_stride, column_stride;
 };
 
 struct Results {
-  Result arrays[4];  // the unused ones are empty
-  u8* param_grads;   // gradients that all the sequences add to, so any invalid one spoils them
+  Result arrays[4];
+  int count, first_of_keys;  // the arrays in use, and the first whose rows are keys, as those of d_k are
+  u8* param_grads;           // gradients that all the sequences add to, so any invalid one spoils them
   i64 total_bytes;
 };
 
@@ -63,13 +64,11 @@ INLINE bool is_invalid(const CheckedSide& checked, int sequence, const Rows& cla
 constexpr u8 NAN_BYTE = 0xff;  // all ones are NaN in each of the dtypes
 
 INLINE void fill(const Result& result, int batch, const Rows& rows) {
-  const i64 row_bytes = result.shape[3] * result.itemsize, head_bytes = rows.padded_length * row_bytes;
-  for (i64 i = threadIdx.x; i < result.shape[1] * head_bytes; i += THREADS) {
-    const i64 row = rows.start + i % head_bytes / row_bytes, column = i % row_bytes / result.itemsize;
-    const i64 index[4] = {batch, i / head_bytes, row, column};
-    u8* element = result.data;
-    UNROLL for (int axis = 0; axis < 4; ++axis) element += index[axis] * result.strides[axis];
-    element[i % result.itemsize] = NAN_BYTE;
+  const i64 row_bytes = result.columns * result.itemsize, head_bytes = rows.padded_length * row_bytes;
+  for (i64 i = threadIdx.x; i < result.heads * head_bytes; i += THREADS) {
+    const i64 head = i / head_bytes, row = rows.start + i % head_bytes / row_bytes;
+    u8* first = result.data + batch * result.batch_stride + head * result.head_stride + row * result.row_stride;
+    first[i % row_bytes / result.itemsize * result.column_stride + i % result.itemsize] = NAN_BYTE;
   }
 }
 
@@ -89,6 +88,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void fill_invalid(const Checked
   if (!__syncthreads_or(invalid)) return;
 
   const int batch = queries.side.cu_seqlens ? 0 : sequence;
-  UNROLL for (const Result& result : results.arrays) fill(result, batch, result.of_keys ? kv_rows : q_rows);
+  UNROLL for (int i = 0; i < 4; ++i)
+    if (i < results.count) fill(results.arrays[i], batch, i < results.first_of_keys ? q_rows : kv_rows);
   for (i64 i = threadIdx.x; i < results.total_bytes; i += THREADS) results.param_grads[i] = NAN_BYTE;
 }

@@ -18,6 +18,9 @@ class MemoryPointer:
     def __init__(self, gpu: Any, mem: Allocation, ptr: int) -> None:
         self._gpu, self.device_id, self.mem, self.ptr = gpu, gpu.id, mem, ptr
 
+    def __add__(self, offset: int) -> "MemoryPointer":
+        return MemoryPointer(self._gpu, self.mem, self.ptr + offset)
+
     def memset_async(self, value: int, size: int, stream: Any = None) -> None:
         self._gpu.queue(functools.partial(self.mem.bytes[self.ptr - self.mem.ptr :][:size].fill, value))
 

@@ -66,6 +66,7 @@ class Gpu:
             Event=streams.Event,
             get_current_stream=streams.current,
             MemoryPool=lambda: SimpleNamespace(malloc=self.allocate),
+            get_allocator=lambda: self.allocate,
             using_allocator=lambda allocate: contextlib.nullcontext(),  # a graph keeps its own memory
         )
 

@@ -3,14 +3,14 @@
 import functools
 from typing import Any
 
-from attnkit.core.problem import BackwardOperands, Operands, Problem
+from attnkit.core.problem import BackwardOperands, Operands, Problem, per_sequence
 from attnkit.device import structs
-from attnkit.device.arrays import address_of
+from attnkit.device.arrays import Array, address_of
 from attnkit.gpu.abi.tensors import TensorArgument, pointer
 from attnkit.variants import tape
 
 _HEADER = "common/params.cuh"
-Side, PageTable = structs.struct(_HEADER, "Side"), structs.struct(_HEADER, "PageTable")
+PageTable = structs.struct(_HEADER, "PageTable")
 
 
 def word_count(problem: Problem) -> int:
@@ -20,6 +20,27 @@ def word_count(problem: Problem) -> int:
 @functools.cache
 def params_type(words: int = 1, is_paged: bool = False) -> Any:
     return structs.struct(_HEADER, "Params", WORDS=words, KeyTensor="PagedTensor" if is_paged else "Tensor")
+
+
+def set_integers(field: Any, array: Array | None) -> None:
+    """Fills in a `struct Integers`. The array must be as `staging.plain_integers` leaves it."""
+    if array is None:
+        field.data = 0
+    else:
+        field.data, field.itemsize = array.data.ptr, array.itemsize
+
+
+class Sides:
+    """The queries' and the keys' `struct Side`. It keeps their fields, for which ctypes would make objects anew."""
+
+    def __init__(self, queries: Any, keys: Any) -> None:
+        self.queries, self.keys = queries, keys
+        self._fields = queries.offsets, keys.offsets, queries.lengths, keys.lengths, queries.cu_seqlens, keys.cu_seqlens
+
+    def point_at(self, operands: Operands) -> None:
+        for field, array in zip(self._fields, per_sequence(operands), strict=False):  # the page table is left over
+            if array is not None or field.data:
+                set_integers(field, array)
 
 
 class Arguments:
@@ -33,28 +54,25 @@ class Arguments:
         k, v = (p.k.pool, p.v.pool) if problem.page_size else (p.k, p.v)
         self.q, self.k, self.v, self.out, self.d_out = map(TensorArgument, (p.q, k, v, p.out, None))
         self._bias, self._mask = TensorArgument(p.bias, broadcasts=True), TensorArgument(p.mask, broadcasts=True)
-        self._queries, self._keys, self._words = p.queries, p.keys, memoryview(p.words).cast("B")
+        self._sides, self._words = Sides(p.queries, p.keys), memoryview(p.words).cast("B")
 
     def set_sizes(self, problem: Problem) -> None:
         p = self.p
         p.batch, p.sequences, p.q_len, p.kv_len = problem.batch, problem.sequences, problem.q_len, problem.kv_len
         p.batch_origin, p.head_origin, p.aligns_ends = problem.batch_origin, problem.head_origin, problem.aligns_ends
         p.q_scale, p.score_scale = problem.scale_factors
-        self._queries.offset, self._keys.offset = problem.q_offset, problem.kv_offset
+        self._sides.queries.offset, self._sides.keys.offset = problem.q_offset, problem.kv_offset
         if problem.page_size:
             p.k.table = p.v.table = page_table(problem, p.k.table.entries)
 
     def set_arrays(self, problem: Problem, operands: Operands, backward: BackwardOperands | None) -> bool:
         """Gives whether the `alignment` may have changed. The operands must have been through `staging.readable`."""
-        p, queries, keys = self.p, self._queries, self._keys
+        p = self.p
         p.lse = 0 if operands.lse is None else operands.lse.data.ptr
         p.row_max = 0 if operands.row_max is None else operands.row_max.data.ptr
         p.row_sum = 0 if operands.row_sum is None else operands.row_sum.data.ptr
-        queries.offsets = 0 if operands.q_offsets is None else operands.q_offsets.data.ptr
-        keys.offsets = 0 if operands.kv_offsets is None else operands.kv_offsets.data.ptr
-        if problem.ragged:
-            queries.lengths, queries.cu_seqlens = pointer(operands.q_lengths), pointer(operands.cu_seqlens_q)
-            keys.lengths, keys.cu_seqlens = pointer(operands.kv_lengths), pointer(operands.cu_seqlens_k)
+        if problem.has_per_sequence_arrays:
+            self._sides.point_at(operands)
         if problem.page_size:
             p.k.table.entries = p.v.table.entries = pointer(operands.page_table)
             p.k.scales, p.v.scales = pointer(operands.k_scales), pointer(operands.v_scales)

@@ -1,6 +1,7 @@
 """Put each argument where a kernel can read it, in the type that it reads, without synchronising."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,19 +13,21 @@ from attnkit.device import cuda_runtime, launch, structs
 from attnkit.device.arrays import Array, copy_bytes, is_misaligned
 from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
+from attnkit.gpu.abi.tensors import WIDEST
 from attnkit.variants.table import DeviceCopies
 
 _UPLOAD_WORDS = 256
+_UPLOAD_BYTES = 8 * _UPLOAD_WORDS
 _MAX_BYTES_AS_ARGUMENTS = 2**16
 _Upload = structs.struct("tools/upload.cu", "Values", COUNT=_UPLOAD_WORDS)
 _NUMBERS = {bool, int, float}
-_INTEGERS = dict.fromkeys(PER_SEQUENCE, np.dtype(np.int64)) | {"page_table": np.dtype(np.int32)}
+_INT32, _INT64 = np.dtype(np.int32), np.dtype(np.int64)
 
 
 def readable(problem: Problem, operands: Operands) -> Operands:
     """The arrays beside q, k, v and out, on the GPU and in the types that kernels read."""
-    has_integers = problem.ragged or operands.q_offsets is not None or operands.kv_offsets is not None
-    changed = _plain_integers(operands) if has_integers else {}
+    # Integers that the host has not seen have been staged already, by gpu/invalid.py.
+    changed = _per_sequence(operands) if problem.has_per_sequence_arrays and not problem.unchecked else {}
     if problem.variant:
         if operands.bias is not None:
             changed["bias"] = _aligned(operands.bias)
@@ -46,31 +49,42 @@ def aligned_copies(operands: Operands) -> dict[str, Array]:
 
 
 def _aligned(array: Array) -> Array:
-    return _upload(array) if isinstance(array, np.ndarray) else plain_copy(array) if is_misaligned(array) else array
+    return _upload(array)[0] if isinstance(array, np.ndarray) else plain_copy(array) if is_misaligned(array) else array
 
 
 def with_plain_integers(operands: Operands) -> Operands:
-    return replace(operands, **changed) if (changed := _plain_integers(operands)) else operands
+    return replace(operands, **changed) if (changed := _per_sequence(operands)) else operands
 
 
-def _plain_integers(operands: Operands) -> dict[str, Any]:
-    """The per-sequence arrays that had to be converted or uploaded."""
-    changed = {}
-    for (name, dtype), array in zip(_INTEGERS.items(), per_sequence(operands), strict=True):
-        if array is not None and (staged := _saturated(array, dtype)) is not array:
-            changed[name] = staged
+def _per_sequence(operands: Operands) -> dict[str, Any]:
+    return plain_integers(zip(PER_SEQUENCE, per_sequence(operands), strict=True))
+
+
+def plain_integers(named: Iterable[tuple[str, Array | None]]) -> dict[str, Any]:
+    """Replacements for those that are not yet contiguous int32 or int64 on the GPU. A page table must be int32."""
+    changed, on_host = {}, {}
+    for name, array in named:
+        if array is None:
+            continue
+        if (dtype := array.dtype) != _INT32 and (dtype != _INT64 or name == "page_table"):
+            array = changed[name] = _saturated(array, _INT32 if name == "page_table" else _INT64)
+        if isinstance(array, np.ndarray):
+            on_host[name] = array
+        elif not array.flags.c_contiguous or array.data.ptr % array.itemsize:
+            changed[name] = plain_copy(array)
+    if on_host:
+        changed.update(zip(on_host, _upload(*on_host.values()), strict=True))
     return changed
 
 
 def _saturated(integers: Array, dtype: np.dtype) -> Array:
     """A number too large for `dtype` must stay out of range, where a plain conversion could wrap it back in."""
-    if integers.dtype == dtype or np.can_cast(integers.dtype, dtype):
-        return contiguous(integers, dtype)
-    limits = (integers.dtype.type(x) for x in (-(integers.dtype.kind == "i"), np.iinfo(dtype).max))
-    if isinstance(integers, np.ndarray):
-        return contiguous(integers.clip(*limits), dtype)
-    clipped = contiguous(integers, integers.dtype).clip(*limits, out=launch.scratch(integers.shape, integers.dtype))
-    return contiguous(clipped, dtype)
+    on_host = isinstance(integers, np.ndarray)
+    if not np.can_cast(integers.dtype, dtype):
+        limits = [integers.dtype.type(x) for x in (-(integers.dtype.kind == "i"), np.iinfo(dtype).max)]
+        clipped = None if on_host else launch.scratch(integers.shape, integers.dtype)
+        integers = (integers if on_host else contiguous(integers, integers.dtype)).clip(*limits, out=clipped)
+    return integers.astype(dtype) if on_host else contiguous(integers, dtype)
 
 
 def _argument(value: Any, problem: Problem) -> Any:
@@ -90,7 +104,7 @@ def plain_copy(array: Array) -> Array:
 def contiguous(values: Array, dtype: DTypeLike) -> Array:
     """`values` as a contiguous, aligned array of `dtype` on the GPU. They may lie on either device."""
     if isinstance(values, np.ndarray):
-        return _upload(values.astype(dtype, order="C"))
+        return _upload(values.astype(dtype, copy=False))[0]
     if is_misaligned(values):
         values = plain_copy(values)
     if values.dtype == dtype and values.flags.c_contiguous:
@@ -107,15 +121,23 @@ def upload_function(gpu: Gpu) -> launch.Function:
     )
 
 
-def _upload(values: np.ndarray) -> Array:
-    """Small arrays travel as kernel arguments, which a graph can capture, unlike a copy from the host."""
-    cupy, step = cuda_runtime.cupy(), 8 * _UPLOAD_WORDS
-    if values.nbytes > _MAX_BYTES_AS_ARGUMENTS:
-        # From page-locked memory CuPy would copy later, when the caller may have changed the array.
-        return cupy.asarray(values.copy() if cupy.cuda.pinned_memory.is_memory_pinned(values.ctypes.data) else values)
-    upload, content = upload_function(cuda_runtime.current_gpu()), values.tobytes()
-    content += bytes(-len(content) % step)
-    uploaded = launch.scratch(len(content), np.uint8)
-    for start in range(0, len(content), step):
-        upload(1, target=uploaded.data.ptr + start, values=_Upload.from_buffer_copy(content, start))
-    return cupy.ndarray(values.shape, values.dtype, uploaded.data)
+def _upload(*arrays: np.ndarray) -> list[Array]:
+    """Contiguous copies on the GPU. Small ones travel together as a kernel's argument, which a graph can capture."""
+    cupy, content, starts = cuda_runtime.cupy(), b"", []
+    if sum([x.nbytes for x in arrays]) > _MAX_BYTES_AS_ARGUMENTS:
+        return [_upload(x)[0] for x in arrays] if len(arrays) > 1 else [_copied(arrays[0])]
+    for array in arrays:
+        starts.append(len(content))
+        content += array.tobytes() + bytes(-array.nbytes % WIDEST)
+    content += bytes(-len(content) % _UPLOAD_BYTES)
+    upload, memory = upload_function(cuda_runtime.current_gpu()), launch.scratch(len(content), np.uint8).data
+    for start in range(0, len(content), _UPLOAD_BYTES):
+        upload(1, target=memory.ptr + start, values=_Upload.from_buffer_copy(content, start))
+    return [cupy.ndarray(x.shape, x.dtype, memory + start) for x, start in zip(arrays, starts, strict=True)]
+
+
+def _copied(values: np.ndarray) -> Array:
+    """From page-locked memory CuPy would copy later, when the caller may have changed the array."""
+    cupy = cuda_runtime.cupy()
+    is_pinned = cupy.cuda.pinned_memory.is_memory_pinned(values.ctypes.data)
+    return cupy.asarray(values.copy() if is_pinned else np.asarray(values, order="C"))

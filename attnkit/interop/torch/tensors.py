@@ -39,24 +39,33 @@ def as_array(tensor: Tensor) -> Array:
         return plain.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else plain.numpy()
     if not tensor.is_cuda:
         raise ValueError(f"a tensor must be on the CPU or a CUDA GPU; this one is on {tensor.device}")
-    cupy, storage, size = cuda_runtime.cupy(), tensor.untyped_storage(), dtype.itemsize
+    cupy = cuda_runtime.cupy()
+    if tensor.is_contiguous():  # the usual case has no time to spare
+        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
+        return cupy.ndarray(tuple(tensor.shape), dtype, cupy.cuda.MemoryPointer(memory, 0))
+    storage, size = tensor.untyped_storage(), dtype.itemsize
     memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), tensor, tensor.get_device())
-    pointer = cupy.cuda.MemoryPointer(memory, tensor.storage_offset() * size if tensor.numel() else 0)
+    pointer = cupy.cuda.MemoryPointer(memory, tensor.storage_offset() * size)
     return cupy.ndarray(tuple(tensor.shape), dtype, pointer, tuple([stride * size for stride in tensor.stride()]))
 
 
 def running_beside(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
     """A context in which our kernels use that tensor's GPU, PyTorch's current stream there, and its allocator."""
-    return _on_gpu(tensor.device) if tensor.is_cuda else contextlib.nullcontext()
+    if not tensor.is_cuda:
+        return contextlib.nullcontext()
+    gpu_id = tensor.get_device()
+    return _with_torchs_resources(gpu_id) if gpu_id == cuda_runtime.current_gpu_id() else _on_another_gpu(gpu_id)
+
+
+def _with_torchs_resources(gpu_id: int) -> contextlib.AbstractContextManager[object]:
+    def allocate(size: int) -> tuple[int, Tensor]:
+        memory = torch.empty(size, dtype=torch.uint8, device=gpu_id)
+        return memory.data_ptr(), memory
+
+    return launch.using(torch._C._cuda_getCurrentRawStream(gpu_id), allocate)
 
 
 @contextlib.contextmanager
-def _on_gpu(device: torch.device) -> Iterator[None]:
-    def allocate(size: int) -> tuple[int, Tensor]:
-        memory = torch.empty(size, dtype=torch.uint8, device=device)
-        return memory.data_ptr(), memory
-
-    with cuda_runtime.using(device.index):
-        stream = torch._C._cuda_getCurrentRawStream(device.index)
-        with launch.using(None if stream == cuda_runtime.cupy().cuda.get_current_stream().ptr else stream, allocate):
-            yield
+def _on_another_gpu(gpu_id: int) -> Iterator[None]:
+    with cuda_runtime.using(gpu_id), _with_torchs_resources(gpu_id):
+        yield
