@@ -48,7 +48,7 @@ def forward(constants: Constants, inputs: Sequence[Array], outputs: Sequence[Arr
         statistics = _statistics(call, rows[0]) if rows else {}
         plan = _statistics_plan(stage, call) if "row_max" in statistics else None
         if "row_max" in statistics and not plan:
-            rows[0][1:].fill(np.nan)
+            rows[0][1:].fill(-np.inf)  # never read. NaN would trip the frameworks' checks
             statistics = {"lse": statistics["lse"]}
         operands = replace(call.operands, out=four_axes(out, call.layout), **statistics)
         (plan or plans.find(stage, call.problem)).forward(call.problem, operands)

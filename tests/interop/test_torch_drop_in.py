@@ -8,7 +8,7 @@ from support.frameworks import assert_same_with_gradients, library
 
 torch = library("torch")
 ours, flex = library("attnkit.interop.torch"), library("torch.nn.attention.flex_attention")
-bias = library("torch.nn.attention.bias")
+attention, bias = library("torch.nn.attention"), library("torch.nn.attention.bias")
 sdpa = torch.nn.functional.scaled_dot_product_attention
 pytestmark = pytest.mark.usefixtures("torch_device")
 
@@ -40,7 +40,8 @@ def test_sdpa(leading, make_options):
     inputs, options = leaves(*leading), make_options()
     learned = [x for x in options.values() if getattr(x, "requires_grad", False)]
     both = (partial(each, *inputs, **options) for each in (ours.scaled_dot_product_attention, sdpa))
-    assert_same_with_gradients(*both, *inputs, *learned)
+    with attention.sdpa_kernel(attention.SDPBackend.MATH):  # with a dropout of 1, the GPU's fused kernels give NaN
+        assert_same_with_gradients(*both, *inputs, *learned)
 
 
 @pytest.mark.parametrize(("make", "diagonal"), [(bias.causal_upper_left, 0), (bias.causal_lower_right, 11)])

@@ -49,6 +49,29 @@ def test_a_graph_sees_new_inputs_and_draws_new_dropout():
     assert all(map(torch.equal, found, step(*inputs, **options)))
 
 
+def test_a_function_with_constants_on_the_cpu_which_is_the_default_device():
+    inputs, gain, offsets = leaves(), torch.tensor(0.5), torch.arange(4.0)
+
+    def score_mod(score, b, h, q, kv):
+        return torch.where(q >= kv, score * gain, score.new_zeros(())) + offsets[h] * (kv % 2)
+
+    found = step(*inputs, score_mod=score_mod, kv_lengths=torch.tensor([300, 9]), q_offset=0)
+    gain, offsets = gain.cuda(), offsets.cuda()
+    assert all(map(torch.equal, found, step(*inputs, score_mod=score_mod, kv_lengths=[300, 9], q_offset=0)))
+
+
+def test_a_model_that_was_moved_to_the_gpu():
+    transformers, ids = library("transformers"), torch.randint(99, (2, 40), device="cuda")
+    library("attnkit.interop.transformers").register()
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 1, "sliding_window": 9}
+    model = transformers.MistralModel(transformers.MistralConfig(num_attention_heads=8, **sizes)).cuda()
+    kept, found = torch.arange(40, device="cuda") >= torch.tensor([[0], [5]], device="cuda"), []
+    for name in ("attnkit", "eager"):
+        model.set_attn_implementation(name)
+        found.append(model(ids, attention_mask=kept.long()).last_hidden_state[kept])
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+
+
 def test_compiled_with_graphs():
     inputs, attend = leaves(), lambda q, k, v: attention(q, k, v, window=(50, 0)).float()
     compiled = torch.compile(attend, fullgraph=True, mode="reduce-overhead")

@@ -1,5 +1,6 @@
 """`attn_implementation="attnkit"` against "eager", on small random models of many families and on SmolLM2."""
 
+import contextlib
 import copy
 
 import pytest
@@ -213,11 +214,13 @@ def test_compiled_whole_and_with_checkpointing(family):
 
 
 @pytest.mark.usefixtures("no_dense_mask")
-def test_compiled_generation_from_a_static_cache():
+@pytest.mark.parametrize("sets_the_default_device", [False, True])
+def test_compiled_generation_from_a_static_cache(torch_device, sets_the_default_device):
     (ours, eager), inputs = models("llama"), {name: x[:2] for name, x in padded(11).items()}
     compiling = transformers.CompileConfig(fullgraph=True, backend="aot_eager", mode=None)
     compiling._compile_all_devices = True
-    found = ours.generate(**inputs, max_new_tokens=12, cache_implementation="static", compile_config=compiling)
+    with torch.device(torch_device) if sets_the_default_device else contextlib.nullcontext():
+        found = ours.generate(**inputs, max_new_tokens=12, cache_implementation="static", compile_config=compiling)
     assert torch.equal(found, eager.generate(**inputs, max_new_tokens=12))
     assert hasattr(ours, "_compiled_call")
 

@@ -36,7 +36,7 @@ class StructuredMask(Tensor):
         if function is Tensor.contiguous:
             return arguments[0]
         if is_metadata(function) or (function is Tensor.to and not any(map(_is_mask, arguments[1:]))):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch._C.DisableTorchFunction():  # with a default device set, Dynamo recurses unless modes are off too
                 if (result := function(*arguments, **keywords)) is arguments[0] or function is not Tensor.to:
                     return result
         return function(*_made(arguments), **{name: _made(value) for name, value in keywords.items()})
