@@ -107,15 +107,15 @@ def check_call(
         q, k, v = arrays.as_array("q", q), arrays.as_array("k", k), arrays.as_array("v", v)
     table = None if page_table is None else paging.check_table(page_table, gpu_of(q))
     problem, operands = check_inputs(q, k, v, scales, table, layout, scale, causal, deterministic)
-    ragged = not (q_lengths is None and kv_lengths is None and cu_seqlens_q is None and cu_seqlens_k is None)
     if table is not None:
         paging.check_companions(kv_lengths, cu_seqlens_k)
-    if ragged:
+    if not (q_lengths is None and kv_lengths is None and cu_seqlens_q is None and cu_seqlens_k is None):
         operands = _with_lengths(problem, operands, q, q_lengths, kv_lengths, cu_seqlens_q, cu_seqlens_k)
-    if ragged or q_offset is not None or type(kv_offset) is not int or kv_offset != 0:
-        problem, operands = _with_positions(problem, operands, ragged, q_offset, kv_offset)
-    if table is not None:
-        paging.check_entries(table, problem, operands.kv_lengths)
+        problem, operands = _with_positions(problem, operands, True, q_offset, kv_offset)
+        if table is not None:
+            paging.check_entries(table, problem, operands.kv_lengths)
+    elif q_offset is not None or type(kv_offset) is not int or kv_offset:
+        problem, operands = _with_positions(problem, operands, False, q_offset, kv_offset)
     checked = check_options(problem, options) if options else PLAIN
     if problem.may_be_right_padded and (
         problem.causal or checked.window != NO_WINDOW or checked.alibi_slopes is not None

@@ -53,10 +53,11 @@ def _window_side(side: Any, window: Any) -> int | None:
 
 def _per_pair(name: str, array: Array, problem: Problem) -> Array:
     whole, shape = (problem.batch, problem.heads, problem.q_len, problem.kv_len), array.shape
-    matched = whole[4 - len(shape) :]
-    if len(shape) > 4 or (shape != matched and any(x not in (1, full) for x, full in zip(shape, matched, strict=True))):
+    matched = whole[(missing := 4 - len(shape)) :]
+    if missing < 0 or (shape != matched and any(x not in (1, full) for x, full in zip(shape, matched, strict=True))):
         raise ValueError(f"{name} must broadcast to (batch, heads, q_len, kv_len) = {whole}; got shape {shape}")
-    return unbroadcast(array[(None,) * (4 - len(shape))] if len(shape) < 4 else array)
+    array = unbroadcast(array)
+    return array.reshape((1,) * missing + array.shape) if missing else array
 
 
 def _mask(name: str, value: Any, problem: Problem) -> Array:

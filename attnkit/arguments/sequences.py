@@ -16,8 +16,9 @@ from attnkit.device.arrays import Array
 def check_offset(name: str, value: Any, count: int, gpu_id: int | None) -> tuple[int, Array | None]:
     """The part that all sequences share, and the part that is each one's own."""
     if type(value) is int or isinstance(value, np.integer):  # a 0-d array may lie on a GPU, and stays there
-        check_range(name, int(value), -MAX_OFFSET, MAX_OFFSET)
-        return int(value), None
+        if abs(value := int(value)) > MAX_OFFSET:
+            check_range(name, value, -MAX_OFFSET, MAX_OFFSET)
+        return value, None
     wanted = f"an integer or one integer per sequence, shape ({count},)"
     values = _integers(name, value, wanted, gpu_id, -MAX_OFFSET, MAX_OFFSET)
     if values.shape == (count,):

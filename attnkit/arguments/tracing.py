@@ -24,6 +24,7 @@ from attnkit.variants.tape import BOOL, INPUTS, INT32, SCORE, Lookup, Step, Tape
 from attnkit.variants.variant import Variant, build_variant
 
 _TILE_OVERHANG = 4096  # kernels also evaluate some positions past the last
+_INT32_MAX = tracer.LARGEST[INT32]
 _COORDINATES = [Step(name, *INPUTS[name]) for name in extents.NAMES]  # a tape's first steps
 _Q_POS = extents.NAMES.index("q_pos")
 _built_in_variants: dict[tuple[Any, ...], Variant] = {}  # by structure, of which there are few
@@ -52,9 +53,11 @@ def traced(call: Call) -> Call:
 
 def _built_in(call: Call) -> tuple[tuple[Any, ...], list[Any]]:
     """All that the built-in options' steps follow from, and the arguments that `trace` would give, in its order."""
-    options, has_wide_distances = call.options, 2 * _position_bound(call) > tracer.LARGEST[INT32]
-    structure: tuple[Any, ...] = call.problem.dtype, has_wide_distances, options.mask is None, options.sinks is None
+    options = call.options
+    structure: tuple[Any, ...] = call.problem.dtype, options.mask is None, options.sinks is None
     arguments: list[Any] = []
+    if options.alibi_slopes is not None or options.window is not NO_WINDOW:  # distances may need 64 bits
+        structure += (2 * _position_bound(call) > _INT32_MAX,)
     if (softcap := options.softcap) is not None:
         structure += "softcap", is_extreme(1 / softcap), is_extreme(softcap)
         arguments += 1 / softcap, softcap
@@ -65,7 +68,7 @@ def _built_in(call: Call) -> tuple[tuple[Any, ...], list[Any]]:
         arguments.append(options.alibi_slopes)
     if options.window is not NO_WINDOW:
         for side in options.window:
-            structure += "window", None if side is None else side > tracer.LARGEST[INT32]
+            structure += "window", None if side is None else side > _INT32_MAX
             arguments += () if side is None else (side,)
     if options.dropout:
         structure += "dropout", type(options.seed)

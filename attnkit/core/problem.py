@@ -229,7 +229,7 @@ class Problem(Struct, frozen=True):
     def largest_position(self, operands: Operands) -> int:
         """A bound on the size of any position, found without reading a GPU's memory."""
         largest = max(abs(self.q_offset), abs(self.kv_offset))
-        for offsets in (operands.q_offsets, operands.kv_offsets):
+        for offsets in (operands.q_offsets, operands.kv_offsets) if self.has_per_sequence_arrays else ():
             if offsets is not None:
                 on_host = isinstance(offsets, np.ndarray)
                 largest = max(largest, int(abs(offsets.astype(np.int64)).max(initial=0)) if on_host else MAX_OFFSET)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attnkit.core.problem import Problem
-from attnkit.device import cuda_runtime, launch, structs
+from attnkit.device import cuda_runtime
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
@@ -15,6 +15,7 @@ from attnkit.gpu.backward import Pass, TensorCoreBackward
 from attnkit.gpu.codegen import expressions, wgmma
 from attnkit.gpu.kernel import GpuKernel, program_for
 from attnkit.gpu.order import Work
+from attnkit.gpu.scheduler import Scheduler
 from attnkit.utils.sizes import round_up
 
 CAPABILITY = wgmma.CAPABILITY
@@ -24,7 +25,6 @@ _WARPGROUP = 128
 _SWIZZLE_ROWS = 8  # a TMA box must start on a multiple of these
 # Per consumer thread, by block_q: what is left for tiles after indices and softmax state.
 _TILE_REGISTERS = {128: 208, 192: 132}
-Schedule = structs.struct("hopper/scheduler.cuh", "Schedule")
 
 
 class Tiles(NamedTuple):
@@ -88,19 +88,18 @@ class Forward(GpuKernel):
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
-        (items, item_order), kv_rows = order.work_items(problem, gpu, macros["BLOCK_Q"]), macros["BLOCK_KV"]
+        work, kv_rows = order.work_items(problem, gpu, macros["BLOCK_Q"]), macros["BLOCK_KV"]
         if problem.page_size:  # a box may not cross a page, so it is the largest power of two that divides both
             kv_rows = (problem.page_size | kv_rows) & -(problem.page_size | kv_rows)
-        return min(gpu.multiprocessors, items), Schedule(order=item_order), kv_rows
+        return Scheduler(work, gpu), kv_rows
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
-        (forward,), (blocks, schedule, kv_rows), counter = functions, grid, launch.zeroed_counter()
+        (forward,), (scheduler, kv_rows) = functions, grid
         q_map = k_map = v_map = NO_TENSOR_MAP
         if forward.macros["LOADER"] == "TmaLoader":
             q_map = arguments.q.tensor_map(_CONSUMER_ROWS)
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
-        schedule.counter = counter.data.ptr
-        forward(blocks, p=arguments.p, schedule=schedule, q_map=q_map, k_map=k_map, v_map=v_map)
+        scheduler.launch(forward, p=arguments.p, q_map=q_map, k_map=k_map, v_map=v_map)
 
 
 @dataclass(frozen=True)
@@ -137,12 +136,8 @@ class Backward(TensorCoreBackward):
             q_rows, kv_rows = (resident, streamed) if function.macros["MAKES_D_Q"] else (streamed, resident)
             q_map, d_out_map = arguments.q.tensor_map(q_rows), arguments.d_out.tensor_map(q_rows)
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
-        counter, maps = (
-            launch.zeroed_counter(),
-            {"q_map": q_map, "k_map": k_map, "v_map": v_map, "d_out_map": d_out_map},
-        )
-        blocks = min(cuda_runtime.current_gpu().multiprocessors, work.items)
-        function(blocks, p=arguments.p, b=b, schedule=Schedule(counter=counter.data.ptr, order=work.order), **maps)
+        maps = {"q_map": q_map, "k_map": k_map, "v_map": v_map, "d_out_map": d_out_map}
+        Scheduler(work, cuda_runtime.current_gpu()).launch(function, p=arguments.p, b=b, **maps)
 
 
 def _threads(resident_rows: int) -> int:

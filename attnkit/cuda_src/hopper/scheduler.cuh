@@ -10,7 +10,7 @@ struct Job {
 };
 
 struct Schedule {
-  u32* counter;  // 0 before the kernel, and again after it
+  u32* counter;  // 0 before the kernel, and again after it. It is null if each item has a block of its own.
   Order order;
 
   // Fetches the block's next job. The first is item blockIdx.x, and the counter is incremented once after each item.
@@ -21,7 +21,7 @@ struct Schedule {
       return item.begin(Along) >= (Along == QUERIES ? item.q_padded_length(p) : item.kv_padded_length(p));
     };
     do {
-      const u32 index = first ? blockIdx.x : gridDim.x + atomicInc(counter, count - 1);
+      const u32 index = first ? blockIdx.x : counter ? gridDim.x + atomicInc(counter, count - 1) : count;
       job.exists = index < count;
       if (job.exists) job.item = order.item<Size, Along>(p, index);
     } while (RAGGED && !first && job.exists && is_spare(job.item));  // `tile_count` gives packed sequences spare tiles
