@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from attnkit.core.checks import check_flag, check_floating, check_layout, check_like, check_number
-from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_DIM, MAX_LENGTH, Operands, Problem
+from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_DIM, MAX_LENGTH, MAX_V_DIM, Operands, Problem
 from attnkit.device.arrays import Array, gpu_of
 from attnkit.device.formats import acc_dtype
 
@@ -104,8 +104,8 @@ def _without_lengths(
         raise _WrongShapes(f"the {heads} heads of q must be a multiple of the {kv_heads} heads of k and v")
     if dim != k_dim:
         raise _WrongShapes("q and k must have the same dim")
-    if not (1 <= dim <= MAX_DIM and 1 <= v_dim <= MAX_DIM):
-        raise _WrongShapes(f"dim and v_dim must be from 1 to {MAX_DIM}")
+    if not (1 <= dim <= MAX_DIM and 1 <= v_dim <= MAX_V_DIM):
+        raise _WrongShapes(f"dim must be from 1 to {MAX_DIM}, and v_dim from 1 to {MAX_V_DIM}")
     if scale is not None and not abs(scale) <= float(np.finfo(acc_dtype(dtype)).max):
         raise ValueError(f"scale must be finite in {acc_dtype(dtype)}, got {scale}")
     return Problem(

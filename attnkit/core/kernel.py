@@ -35,7 +35,7 @@ class Kernel(ABC):
 
     op: Op = "forward"
     dtypes: tuple[np.dtype, ...] = tuple(FORMATS)
-    max_dim = MAX_DIM  # and of `v_dim`
+    max_dim = MAX_DIM  # and of `v_dim`, which MAX_V_DIM limits too
     takes_variants = True  # the lower rungs do not, so that they stay small
 
     def why_unsupported(self, problem: Problem) -> str | None:

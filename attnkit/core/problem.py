@@ -14,7 +14,7 @@ from attnkit.device.structs import constant
 from attnkit.variants.derivative import Derivative
 from attnkit.variants.variant import Variant
 
-MAX_DIM = 512
+MAX_DIM, MAX_V_DIM = 576, 512
 # Together these two keep every position, and a tile's overhang, within 32 bits.
 MAX_LENGTH = 2**29
 MAX_OFFSET = constant("common/tensors.cuh", "MAX_OFFSET")

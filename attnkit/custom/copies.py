@@ -12,10 +12,12 @@ from attnkit.custom.base import CustomStage
 from attnkit.custom.declarations import VERSION
 from attnkit.device.cuda_compiler import SOURCE_ROOT
 from attnkit.dispatch import registry
+from attnkit.gpu import hopper_wide, mma_wide
 from attnkit.gpu.kernel import GpuKernel
 from attnkit.utils import files
 
 DRAFT = "draft"
+_OTHERS = Amx, hopper_wide.Forward, hopper_wide.Backward, mma_wide.Forward, mma_wide.Backward  # in files of their own
 _FILES = {
     "cpu.naive": "naive.py",
     "cpu.blocked": "blocked.py",
@@ -36,7 +38,7 @@ class Copy(CustomStage):
     def own_kernels(self) -> list[Kernel]:
         sources = {"forward": self.origin.source, "backward": self.origin.backward_source}
         rungs_kernels = super(CustomStage, self).kernels()  # type: ignore[safe-super]
-        return [_edited(x, edit) for x in rungs_kernels if (edit := sources.get(x.op)) and not isinstance(x, Amx)]
+        return [_edited(x, edit) for x in rungs_kernels if (edit := sources.get(x.op)) and not isinstance(x, _OTHERS)]
 
 
 def _edited(kernel: Kernel, edit: source.Source) -> Kernel:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit.core.checks import check_flag, check_integer
-from attnkit.core.problem import MAX_DIM
+from attnkit.core.problem import MAX_V_DIM
 from attnkit.custom.source import Source
 from attnkit.device.formats import DTYPES
 from attnkit.dispatch import registry
@@ -88,7 +88,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "device": _one_of("cpu", "gpu"),
     "backward": _backward,
     "dtypes": lambda name, value: dtype_names(value, name),
-    "dims": lambda name, value: tuple(check_integer(name, each, 1, MAX_DIM) for each in listed(name, value)),
+    "dims": lambda name, value: tuple(check_integer(name, each, 1, MAX_V_DIM) for each in listed(name, value)),
     "whole_tiles": check_flag,
     "without": lambda name, value: tuple(_one_of(*_FEATURES)(name, each) for each in value and listed(name, value)),
     "settings": _settings,

@@ -10,6 +10,7 @@ import numpy as np
 from attnkit.core.kernel import Decoded
 from attnkit.core.problem import Operands, Problem
 from attnkit.device import cuda_runtime, launch, structs
+from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import WARP, Gpu
 from attnkit.device.formats import FLOAT32, TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
@@ -25,11 +26,12 @@ _PLAN_THREADS, _MAX_MERGE_BLOCKS_PER_HEAD = 256, 16
 _STAGE_BYTES, _BLOCK_BYTES = 32 * 1024, 110 * 1024  # of shared memory
 
 
-class _Decode(GpuKernel):
+class Decode(GpuKernel):
     """It launches up to three functions: to plan the splits, to attend to each, and to merge them."""
 
     op = "decode"
     file: ClassVar[str]
+    threads: ClassVar[int] = WARPS * WARP
     takes_int8_cache = True
 
     @abstractmethod
@@ -39,24 +41,31 @@ class _Decode(GpuKernel):
         """The macros of its own file, beyond the tiles."""
         return {}
 
+    def program(self, problem: Problem, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
+        """That of its own file."""
+        tiles = self.tiles(problem, gpu)
+        macros |= {"dim": tiles.dim, "v_dim": tiles.v_dim, "threads": self.threads}
+        return program_for(problem, self.file, gpu.architecture, **macros, **self.choices(problem, tiles, alignment))
+
+    def further_arguments(self, function: Function, problem: Problem, arguments: Arguments) -> dict[str, Any]:
+        """What its own function takes beyond `p` and `plan`."""
+        return {}
+
     def decodes(self, problem: Problem, operands: Operands) -> Decoded:
         return split_kv.decoded(problem)
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         tiles, is_planned = self.tiles(problem, gpu), split_kv.needs_plan_kernel(problem)
         shared = {"tile_rows": tiles.tile_rows, "block_kv": tiles.block_kv}
-        own = {"dim": tiles.dim, "v_dim": tiles.v_dim, "threads": WARPS * WARP} | self.choices(
-            problem, tiles, alignment
-        )
         planning = program_for(problem, "decode/1_plan.cu", gpu.architecture, **shared, threads=_PLAN_THREADS)
-        attending = program_for(problem, self.file, gpu.architecture, **shared, **own)
+        attending = self.program(problem, gpu, alignment, **shared)
         merge_sizes = {"v_dim": tiles.v_dim, "max_warps": MAX_MERGE_WARPS}
         merging = program_for(problem, "decode/3_merge.cu", gpu.architecture, **shared, **merge_sizes)
         # With PDL the compiler may move a read of a variant's tables ahead of the wait for the kernel that wrote them.
         first_has_pdl = problem.variant is None
         return [
             *([Function(planning, "plan_splits", _PLAN_THREADS, pdl=first_has_pdl)] if is_planned else []),
-            Function(attending, "decode", WARPS * WARP, pdl=is_planned or first_has_pdl),
+            Function(attending, "decode", self.threads, pdl=is_planned or first_has_pdl),
             Function(merging, "merge_splits", MAX_MERGE_WARPS * WARP, pdl=True),
         ]
 
@@ -66,15 +75,15 @@ class _Decode(GpuKernel):
         partials = plan.max_items * plan.slot_rows * (problem.v_dim + 2) if plan.merges else 0
         per_head = min(ceil_div(problem.batch * problem.q_len, problem.sequences), _MAX_MERGE_BLOCKS_PER_HEAD)
         merging = problem.sequences * problem.heads * per_head, split_kv.merge_warps(problem, gpu) * WARP, per_head
-        return blocks, plan, shares_bytes, shares_bytes + partials * problem.acc_dtype.itemsize, merging
+        return problem, blocks, plan, shares_bytes, shares_bytes + partials * problem.acc_dtype.itemsize, merging
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
-        (*planning, decode, merge), (blocks, plan, shares_bytes, scratch_bytes, merging) = functions, grid
+        (*planning, decode, merge), (problem, blocks, plan, shares_bytes, scratch_bytes, merging) = functions, grid
         scratch = launch.scratch(scratch_bytes, np.uint8)
         plan.shares, plan.partials = scratch.data.ptr, scratch.data.ptr + shares_bytes
         for plan_splits in planning:
             plan_splits(1, p=arguments.p, plan=plan)
-        decode(blocks, p=arguments.p, plan=plan)
+        decode(blocks, p=arguments.p, plan=plan, **self.further_arguments(decode, problem, arguments))
         if plan.merges:
             merge_blocks, threads, per_head = merging
             merge(merge_blocks, threads, p=arguments.p, plan=plan, blocks_per_head=per_head)
@@ -89,7 +98,7 @@ class _Decode(GpuKernel):
         }
 
 
-class Simt(_Decode):
+class Simt(Decode):
     """On the CUDA cores, for every dtype, dim and GPU."""
 
     file = "decode/2_simt.cu"
@@ -108,7 +117,7 @@ class SimtFloat32(Simt):
     max_dim = 256
 
 
-class Mma(_Decode):
+class Mma(Decode):
     file = "decode/2_mma.cu"
     dtypes = TENSOR_CORE_DTYPES
     max_dim = 256

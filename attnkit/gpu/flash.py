@@ -70,7 +70,7 @@ class Backward(GpuBackward):
 
 def _resident_rows(problem: Problem, columns: int) -> int:
     row_bytes = columns * problem.acc_dtype.itemsize
-    return next(rows for rows in (64, 32, 16) if rows * row_bytes <= _OUTPUT_TILE_BYTES)
+    return next((rows for rows in (64, 32) if rows * row_bytes <= _OUTPUT_TILE_BYTES), SIDE)
 
 
 def _streamed_rows(problem: Problem) -> int:

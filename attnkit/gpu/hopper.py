@@ -72,7 +72,7 @@ class Forward(GpuKernel):
         return Tiles(dim, v_dim, self.block_q or block_q, self.block_kv or block_kv)
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
-        gathers = not alignment.suits_tma or problem.page_size % _SWIZZLE_ROWS > 0
+        gathers = not can_use_tma(problem, alignment)
         tiles = self.tiles(problem, gathers)
         program = program_for(
             problem,
@@ -88,10 +88,7 @@ class Forward(GpuKernel):
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
-        work, kv_rows = order.work_items(problem, gpu, macros["BLOCK_Q"]), macros["BLOCK_KV"]
-        if problem.page_size:  # a box may not cross a page, so it is the largest power of two that divides both
-            kv_rows = (problem.page_size | kv_rows) & -(problem.page_size | kv_rows)
-        return Scheduler(work, gpu), kv_rows
+        return Scheduler(order.work_items(problem, gpu, macros["BLOCK_Q"]), gpu), box_rows(problem, macros["BLOCK_KV"])
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (forward,), (scheduler, kv_rows) = functions, grid
@@ -138,6 +135,16 @@ class Backward(TensorCoreBackward):
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
         maps = {"q_map": q_map, "k_map": k_map, "v_map": v_map, "d_out_map": d_out_map}
         Scheduler(work, cuda_runtime.current_gpu()).launch(function, p=arguments.p, b=b, **maps)
+
+
+def can_use_tma(problem: Problem, alignment: Alignment) -> bool:
+    return alignment.suits_tma and problem.page_size % _SWIZZLE_ROWS == 0
+
+
+def box_rows(problem: Problem, block_kv: int) -> int:
+    """Of a TMA copy of keys. A box may not cross a page, so there it is the largest power of two that divides both."""
+    either = problem.page_size | block_kv
+    return either & -either if problem.page_size else block_kv
 
 
 def _threads(resident_rows: int) -> int:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from attnkit.core.kernel import Kernel
 from attnkit.core.stage import Stage, setting
 from attnkit.device import cuda_runtime
-from attnkit.gpu import decode, flash, hopper, mma, three_pass
+from attnkit.gpu import decode, flash, hopper, hopper_wide, mma, mma_wide, three_pass
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class GpuStage(Stage):
         return cuda_runtime.why_nvrtc_does_not_suit(gpu)
 
     def unless_tiled(self, *kernels: Kernel) -> list[Kernel]:
-        """Whoever sets a stage's tiles means to run the kernel that has them, so then there is no decode kernel."""
+        """Whoever sets a stage's tiles means to run the kernel that has them, so then these others are left out."""
         return [] if self.tuned_settings else [*kernels]
 
 
@@ -74,7 +74,8 @@ class GpuMma(GpuStage):
 
     def kernels(self) -> list[Kernel]:
         forward = mma.Forward(self.block_q, self.block_kv), mma.ForwardFloat32(self.block_q, self.block_kv)
-        return [*forward, *self.unless_tiled(decode.Mma(), decode.SimtFloat32()), mma.Backward()]
+        wide = mma_wide.Forward(), mma_wide.Decode(), mma_wide.Backward()
+        return [*forward, mma.Backward(), *self.unless_tiled(decode.Mma(), decode.SimtFloat32(), *wide)]
 
 
 @dataclass(frozen=True)
@@ -91,4 +92,5 @@ class GpuHopper(GpuStage):
 
     def kernels(self) -> list[Kernel]:
         forward, backward = hopper.Forward(self.block_q, self.block_kv), hopper.Backward(bool(self.atomics))
-        return [forward, *self.unless_tiled(decode.Mma()), backward]
+        wide = hopper_wide.Forward(), hopper_wide.Decode(), hopper_wide.Backward()
+        return [forward, backward, *self.unless_tiled(decode.Mma(), *wide)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from attnkit.core.checks import check_integer, check_number
-from attnkit.core.problem import MAX_DIM
+from attnkit.core.problem import MAX_V_DIM
 
 MAX_WEIGHTS = 2**34
 GELUS = ("tanh", "exact")
@@ -40,8 +40,8 @@ class Config:
 
 def check_heads(heads: int, width: int) -> int:
     heads = check_integer("heads", heads, 1, width)
-    if width % heads or width // heads > MAX_DIM:
-        raise ValueError(f"heads must divide the width, {width}, into at most {MAX_DIM} each; got {heads}")
+    if width % heads or width // heads > MAX_V_DIM:
+        raise ValueError(f"heads must divide the width, {width}, into at most {MAX_V_DIM} each; got {heads}")
     return heads
 
 

@@ -12,6 +12,7 @@ LAYERS = [
     {"common"},
     {"fragments"},
     {"flash", "mma", "hopper"},
+    {"wide"},
     {"forward", "backward", "decode", "cache", "layers", "tools"},
     {"attnkit.cuh"},
     {"draft.cu"},

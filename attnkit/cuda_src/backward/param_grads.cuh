@@ -26,9 +26,11 @@ INLINE void add_term(const ParamGrads& param_grads, i64 element, Sum term) {
 struct ParamGradAccumulator {
   i64 elements[PARAM_READS + !PARAM_READS] = {};
   Sum partial_sums[PARAM_READS + !PARAM_READS] = {};
+  bool is_duplicate = false;  // another thread has the same pairs, and adds their terms
 
   INLINE void add(const Params& p, const ParamGrads& param_grads, const WorkItem& item, int query, int key, Sum score,
                   Sum bias, Sum d_score) {
+    if (is_duplicate) return;
     Partial partials[PARAM_READS + !PARAM_READS];
     Derivative::partials(p, item.pair(query, key), score, bias, partials);
     UNROLL for (int s = 0; s < PARAM_READS; ++s) {

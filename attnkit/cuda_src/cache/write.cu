@@ -52,6 +52,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_tokens(const BlockMa
       write_row(x.pool.of(where.page, head, where.row), x.scales + table.index(where, head),
                 x.tokens.of(source_batch, head, source_start + token), x.columns);
     };
-    copy(k), copy(v);
+    copy(k);
+    if (v.columns) copy(v);  // a latent cache stores no values
   }
 }

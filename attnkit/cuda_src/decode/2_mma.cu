@@ -5,7 +5,7 @@
 // several blocks share a multiprocessor, so that the others go on loading while one starts or ends an item.
 #include "common/fragment_softmax.cuh"
 #include "decode/operands.cuh"
-#include "decode/split.cuh"
+#include "decode/warp_split.cuh"
 
 static_assert(WARP_ROWS == 16);
 constexpr int SLICE_KEYS = 16;
@@ -29,7 +29,7 @@ INLINE void load_queries(OperandFragment<Element> (&queries)[DIM / 16], const Pa
   }
 }
 
-INLINE void attend(const Params& p, const Split& item, Shared& shared) {
+INLINE void attend(const Params& p, const WarpSplit& item, Shared& shared) {
   auto& tiles = shared.tiles;
   const auto k = item.k(p), v = item.v(p);
   KeyLoader loader;
@@ -111,7 +111,7 @@ INLINE void prefetch_first_block(const Params& p, const Plan& plan) {
 extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void decode(const Params p, const Plan plan) {
   Shared& shared = shared_memory<Shared>();
   prefetch_first_block(p, plan);
-  for_each_split(p, plan, [&](const Split& item) {
+  for_each_split(p, plan, [&](const WarpSplit& item) {
     attend(p, item, shared);
     shared.totals.store(p, plan, item);
   });

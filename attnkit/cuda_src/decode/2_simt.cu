@@ -6,7 +6,7 @@
 // After the dot products each lane holds one pair, so the variant and the exponential run only once for each.
 #include "common/kahan.cuh"
 #include "common/reduce.cuh"
-#include "decode/split.cuh"
+#include "decode/warp_split.cuh"
 
 constexpr int SLICE_KEYS = WARP / WARP_ROWS;
 NEEDS_SHARED_MEMORY(WarpTotals)
@@ -40,7 +40,7 @@ template <int Count> INLINE Sum reduce_scatter(const Sum (&values)[Count]) {
   }
 }
 
-INLINE void attend(const Params& p, const Split& item, WarpTotals& totals) {
+INLINE void attend(const Params& p, const WarpSplit& item, WarpTotals& totals) {
   const auto k = item.k(p), v = item.v(p);
   const int r_of_lane = lane() / SLICE_KEYS, key_of_lane = lane() % SLICE_KEYS;
   const WorkItem row = item.my_row(p, r_of_lane);
@@ -101,7 +101,7 @@ INLINE void attend(const Params& p, const Split& item, WarpTotals& totals) {
 
 extern "C" __global__ __launch_bounds__(THREADS) void decode(const Params p, const Plan plan) {
   WarpTotals& totals = shared_memory<WarpTotals>();
-  for_each_split(p, plan, [&](const Split& item) {
+  for_each_split(p, plan, [&](const WarpSplit& item) {
     attend(p, item, totals);
     totals.store(p, plan, item);
   });

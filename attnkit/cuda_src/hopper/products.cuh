@@ -43,6 +43,17 @@ INLINE void start_adding_product(Fragment<Width>& result, PackedFragment<Depth>&
   ptx::wgmma_commit_group();
 }
 
+// The same with `a` in shared memory.
+template <int Width, int Depth>
+INLINE void start_adding_product(Fragment<Width>& result, const SharedTile<WARPGROUP_ROWS, Depth>& a,
+                                 const SharedTile<Depth, Width>& b) {
+  ptx::fence_operand(result.registers);
+  ptx::wgmma_fence();
+  UNROLL for (int d = 0; d < Depth; d += 16)
+    ptx::Wgmma<Width>::mma_async_ss_mn_major(result.registers, describe(a, d), describe(b) + d * b.ROW_BYTES);
+  ptx::wgmma_commit_group();
+}
+
 // Waits for all products but the newest `Running`. Pass the fragments that the finished ones used, so that the compiler
 // does not touch them any earlier.
 template <int Running, class... Fragments> INLINE void finish_products(Fragments&... finished) {

@@ -62,7 +62,7 @@ INLINE void produce(Shared& shared, const Sizes& sizes, const ptx::TensorMap& x,
         ptx::mbarrier_arrive_expect_tx(full, sizeof(stage));
         ptx::tma_load(stage.x, x, input, tile.row, 0, 0, full);
         ptx::tma_load_multicast<CLUSTER>(&stage.weight(first_weight_row, 0), weight, input,
-                                         tile.column + first_weight_row, full);
+                                         tile.column + first_weight_row, 0, 0, full);
       });
   });
 }

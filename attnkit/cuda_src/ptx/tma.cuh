@@ -19,15 +19,17 @@ INLINE void tma_load(void* target, const TensorMap& map, int column, int row, in
       : "memory");
 }
 
-// Starts to load a box of a matrix into all `Blocks` blocks of the cluster, at the same `target` and `full` in each.
+// The same into all `Blocks` blocks of the cluster, at the same `target` and `full` in each.
 template <int Blocks>
-INLINE void tma_load_multicast(void* target, const TensorMap& map, int column, int row, Mbarrier& full) {
-  if constexpr (Blocks == 1) return tma_load(target, map, column, row, 0, 0, full);
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%2, %3, 0, 0}], [%4], %5;" ::"r"(cvta_shared(target)),
-      "l"(&map), "r"(column), "r"(row), "r"(cvta_shared(&full)), "h"(u16((1 << Blocks) - 1))
-      : "memory");
+INLINE void tma_load_multicast(void* target, const TensorMap& map, int column, int row, int head, int batch,
+                               Mbarrier& full) {
+  if constexpr (Blocks == 1) tma_load(target, map, column, row, head, batch, full);
+  else
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(cvta_shared(target)),
+        "l"(&map), "r"(column), "r"(row), "r"(head), "r"(batch), "r"(cvta_shared(&full)), "h"(u16((1 << Blocks) - 1))
+        : "memory");
 }
 
 // Starts to store a box to a matrix. Whatever lies past the matrix's edges is dropped.

@@ -55,6 +55,7 @@ class Arguments:
         self.q, self.k, self.v, self.out, self.d_out = map(TensorArgument, (p.q, k, v, p.out, None))
         self._bias, self._mask = TensorArgument(p.bias, broadcasts=True), TensorArgument(p.mask, broadcasts=True)
         self._sides, self._words = Sides(p.queries, p.keys), memoryview(p.words).cast("B")
+        self._start_together = False  # k and v did, in the last call
 
     def set_sizes(self, problem: Problem) -> None:
         p = self.p
@@ -79,6 +80,8 @@ class Arguments:
         if problem.variant:
             self._set_variant(operands)
         inputs_changed = self.q.point_at(operands.q) | self.k.point_at(operands.k) | self.v.point_at(operands.v)
+        if (start_together := self.k.field.data == self.v.field.data) is not self._start_together:
+            self._start_together, inputs_changed = start_together, True
         return (
             inputs_changed
             | self.out.point_at(operands.out)
@@ -89,7 +92,7 @@ class Arguments:
         """The fields of an `Alignment`."""
         q, k, v, d_out = self.q, self.k, self.v, self.d_out
         suits_tma = q.suits_tma and k.suits_tma and v.suits_tma and d_out.suits_tma
-        return q.alignment, k.alignment, v.alignment, self.out.alignment, d_out.alignment, suits_tma
+        return q.alignment, k.alignment, v.alignment, self.out.alignment, d_out.alignment, suits_tma, v.has_the_rows_of(k)
 
     def _set_variant(self, operands: Operands) -> None:
         p = self.p

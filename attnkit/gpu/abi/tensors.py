@@ -17,7 +17,7 @@ _SWIZZLE_BYTES = 128
 
 
 class Alignment(NamedTuple):
-    """For each array, the widest aligned access into which every row divides, in bytes."""
+    """How the arrays lie in memory. For each, the widest aligned access into which every row divides, in bytes."""
 
     q: int
     k: int
@@ -25,6 +25,7 @@ class Alignment(NamedTuple):
     out: int
     d_out: int
     suits_tma: bool  # q, k, v and d_out all do
+    v_in_k: bool = False  # each row of v starts where that of k does, so a kernel can read it once for both
 
     @property
     def inputs(self) -> int:
@@ -70,6 +71,12 @@ class TensorArgument:
         self.suits_tma = self.alignment == WIDEST and min(steps) >= 0 and max(steps) <= _MAX_TMA_STRIDE
         self._dtype, self._sizes, self._steps, self._layout = array.dtype, (columns, rows, heads, batch), steps, layout
         return True
+
+    def has_the_rows_of(self, other: "TensorArgument") -> bool:
+        """Whether each row starts at the same address as the other's, and goes on by the same stride."""
+        if not (self.field.data and self.field.data == other.field.data):
+            return False
+        return self._steps == other._steps and self.field.column_stride == other.field.column_stride
 
     def tensor_map(self, box_rows: int) -> Any:
         """A map for copies of `box_rows` rows of 128 bytes. What lies outside the array reads as 0."""

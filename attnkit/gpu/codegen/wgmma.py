@@ -20,7 +20,7 @@ def header(dtype: np.dtype, *widths: int) -> tuple[str, str]:
         count = width // 2
         shapes.append(
             template.substitute(
-                {f"operand{i}": f"%{count + i}" for i in range(5)},
+                {f"operand{i}": f"%{count + i}" for i in range(6)},
                 width=width,
                 type=FORMATS[dtype].ptx_type,
                 accumulators=", ".join(f"%{i}" for i in range(count)),

@@ -1,0 +1,91 @@
+// The forward pass of gpu.hopper for wide heads, for long queries and for decoding. Read forward/5_hopper_wide.cu first.
+// Macros: DIM (padded); HELD, its columns that stay in registers; V_IN_K, true if the values are the keys' first columns.
+#pragma once
+#include "common/shared_memory.cuh"
+#include "fragments/warp_tile.cuh"
+#include "wide/accumulator.cuh"
+#include "wide/loader.cuh"
+#include "wide/scorer.cuh"
+
+static_assert(BLOCK_KV == BLOCK);
+constexpr int SHARED_CHUNKS = V_IN_K ? VALUE_CHUNKS : 0;
+
+struct Shared {
+  SharedTile<WARPGROUP_ROWS, DIM - HELD> q;
+  SharedTiles tiles;
+  SharedSignals signals;
+};
+NEEDS_SHARED_MEMORY(Shared)
+
+template <class Rows>
+INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const KeySource& k, const KeySource& v) {
+  const WorkItem& item = rows.item;
+  const RowRange range{item.kv_batch(p), item.kv_head, item.kv_start(), item.kv_length(p)};
+  auto walk = rows.walk(p);
+  for (Block block{}; !block.last;) {
+    block = walk.next(p, item);
+    loader.load_keys(k, range, block.first, SHARED_CHUNKS * CHUNK, DIM);
+    loader.load_values(V_IN_K ? k : v, range, block.first);
+  }
+}
+
+template <class Rows> INLINE void score_item(Scorer& scorer, Shared& shared, const Params& p, const Rows& rows) {
+  Resident<DIM, HELD> queries{shared.q};
+  queries.load(p.dim, [&](int row) { return rows.query(p, row); });
+
+  const float scale = deferred_scale(p);
+  OnlineSoftmax softmax;
+  auto walk = rows.walk(p);
+  Block block{};
+  NO_UNROLL for (bool first = true; !block.last; first = false) {
+    block = walk.next(p, rows.item);
+    const auto warp_tile = rows.against(p, block);
+    Fragment<BLOCK> scores;
+    scorer.start_dots<SHARED_CHUNKS>(scores, queries);
+    if (DELAYS == 3 && !first) scorer.send(0);
+    if ((DELAYS == 1 || DELAYS == 3) && !first) scorer.send(1);
+    scorer.finish_dots(scores, SHARED_CHUNKS * CHUNK < DIM);
+    if (DELAYS == 2 && !first) scorer.send(1);
+
+    warp_tile.apply_variant(scores, full_scale(p), p);
+    const Correction correction = softmax.update(scores, scale);
+    warp_tile.apply_dropout(scores, p);
+    scorer.write_weights(scores, correction, block.last);
+    if (DELAYS < 3 || block.last) scorer.send(0);
+    if (!DELAYS || block.last) scorer.send(1);
+  }
+
+  scorer.send_destinations([&](int r) {
+    return rows.finish(p, fragment_row(r), fmaxf(softmax.row_max[r] * scale, LOWEST),
+                       sum_across<QUAD>(softmax.lane_sum[r]), lane_in_quad() == 0);
+  });
+}
+
+// `for_each_item(visit)` must call `visit` with the warp's `Rows` of each of the block's work items.
+template <class Rows, class ForEach>
+INLINE void attend(const Params& p, const ptx::TensorMap& k_map, const ptx::TensorMap& v_map, ForEach for_each_item) {
+  Shared& shared = shared_memory<Shared>();
+  if (threadIdx.x == 0) shared.signals.init(), ptx::fence_proxy_async();
+  if constexpr (CLUSTER > 1) ptx::barrier_cluster_sync();
+  else __syncthreads();
+
+  auto load = [&] {
+    Loader loader(shared.tiles, shared.signals);
+    if (warp_index() <= KEY_WARP)
+      for_each_item([&](const Rows& rows) { load_item(loader, p, rows, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim}); });
+  };
+  auto score = [&] {
+    Scorer scorer(shared.tiles, shared.signals);
+    for_each_item([&](const Rows& rows) { score_item(scorer, shared, p, rows); });
+  };
+  auto accumulate = [&](int number) {
+    Accumulator accumulator(shared.tiles, shared.signals, number);
+    for_each_item([&](const Rows&) {
+      accumulator.run([&](const Destination& to, Fragment<CHUNK>& sums, int r, int left) {
+        to.store_result<Rows::MAY_BE_PARTIAL>(sums, r, left, p);
+      });
+    });
+  };
+  run_roles(load, score, accumulate);
+  if constexpr (CLUSTER > 1) ptx::barrier_cluster_sync();  // the other block may still be signalling this one
+}
