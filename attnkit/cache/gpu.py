@@ -44,7 +44,8 @@ def append(
     """Queues an append. If the GPU refuses it, it writes nothing and says so in the block manager's status."""
     integers = {"targets": targets, "lengths": tokens.lengths, "cu_seqlens": tokens.cu_seqlens}
     targets, lengths, cu_seqlens = (integers | staging.plain_integers(integers.items())).values()
-    k, v = (staging.plain_copy(x) if is_misaligned(x) else x for x in (tokens.k, tokens.v))
+    sources = [staging.plain_copy(x) if is_misaligned(x) else x for x in tokens.stored]
+    k, *v = map(_transfer, sources, pools)
     (pages, kv_heads, page_size, _), count = pools[0].pages.shape, tokens.sequences
     state = _Manager(
         status=manager.status.data.ptr,
@@ -65,7 +66,7 @@ def append(
         entries=manager.table.data.ptr, max_pages=limits.max_pages, page_size=page_size, pages=pages, kv_heads=kv_heads
     )
     per_head = ceil_div(tokens.rows, _TOKENS_PER_BLOCK * (1 if cu_seqlens is None else count)) or 1
-    allocate, write_tokens = functions(cuda_runtime.current_gpu(), k.dtype, pools[0].pages.dtype)
+    allocate, write_tokens = functions(cuda_runtime.current_gpu(), tokens.k.dtype, pools[0].pages.dtype)
     if not has_allocated:
         allocate(1, manager=state, batch=batch)
     write_tokens(
@@ -73,8 +74,8 @@ def append(
         manager=state,
         batch=batch,
         table=table,
-        k=_transfer(k, pools[0]),
-        v=_transfer(v, pools[1]),
+        k=k,
+        v=v[0] if v else _Transfer(),
         blocks_per_head=per_head,
     )
 

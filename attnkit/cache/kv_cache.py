@@ -18,7 +18,7 @@ from attnkit.cache.store import GpuStore, HostStore
 from attnkit.cache.tokens import check_like_cache, check_tokens
 from attnkit.core.checks import check_device, check_flag, check_integer, is_integer
 from attnkit.core.options import NO_WINDOW
-from attnkit.core.problem import MAX_DIM, MAX_LENGTH
+from attnkit.core.problem import MAX_DIM, MAX_LENGTH, MAX_V_DIM
 from attnkit.core.stage import Stage
 from attnkit.device import arrays, cuda_runtime, streams
 from attnkit.device.arrays import Array, to_numpy
@@ -42,6 +42,7 @@ class KVCache:
         pages, page_size: the pool, and the tokens in a page. By default every sequence can reach `max_length`.
         window: `(left, right)`, as for `attention`. Pages that it has left behind are recycled.
         quantized: store 8 bits for each number, with a scale for each token and head.
+        latent: store only the keys. The values are their first `v_dim` columns, as in multi-head latent attention.
     """
 
     def __init__(
@@ -58,20 +59,25 @@ class KVCache:
         page_size: int = 16,
         window: tuple[int | None, int | None] | None = None,
         quantized: bool = False,
+        latent: bool = False,
     ) -> None:
         self._count = check_integer("sequences", sequences, 1, _MAX_ENTRIES)
         kv_heads = check_integer("kv_heads", kv_heads, 1, 2**16)
         dims = (
             check_integer("dim", dim, 1, MAX_DIM),
-            check_integer("v_dim", dim if v_dim is None else v_dim, 1, MAX_DIM),
+            check_integer("v_dim", dim if v_dim is None else v_dim, 1, MAX_V_DIM),
         )
+        self._is_latent = check_flag("latent", latent)
+        if self._is_latent and dims[1] > dims[0]:
+            raise ValueError(f"a latent cache's values are a part of its keys, so v_dim must be at most {dim}")
         self._sizes, self._dtype = (kv_heads, *dims), _check_dtype(dtype, check_flag("quantized", quantized))
         self._window = None if window is None else check_window(window)
         limits = _check_limits(self._count, max_length, page_size, self._window[0] if self._window else None)
         pages = self._count * limits.max_pages if pages is None else check_integer("pages", pages, 1, MAX_LENGTH)
         check_device(device)
 
-        pools = [Pool.empty(device, (pages, kv_heads, limits.page_size), size, self._dtype, quantized) for size in dims]
+        rows, stored = (pages, kv_heads, limits.page_size), dims[:1] if self._is_latent else dims
+        pools = [Pool.empty(device, rows, columns, self._dtype, quantized) for columns in stored]
         self._store = (HostStore if device == "cpu" else GpuStore)(
             BlockManager.empty(self._count, pages, limits), limits, pools
         )
@@ -108,7 +114,7 @@ class KVCache:
     def append(
         self,
         k: Array,
-        v: Array,
+        v: Array | None = None,
         *,
         sequences: Any = None,
         lengths: Array | None = None,
@@ -118,12 +124,15 @@ class KVCache:
         """Add tokens to all the sequences, or to those listed. If it refuses, the cache is as it was.
 
         `k` and `v` are (sequences, kv_heads, tokens, dim), and `lengths` says how many tokens of each to take. With
-        `cu_seqlens` they are packed, as (kv_heads, total, dim).
+        `cu_seqlens` they are packed, as (kv_heads, total, dim). A latent cache takes no `v`.
         """
+        if (v is None) != self._is_latent:
+            raise TypeError("a latent cache takes only k" if self._is_latent else "append needs v, beside k")
         with self._lock, cuda_runtime.using(self._gpu_id), streams.borrowing(k, v, lengths, cu_seqlens):
             if self._is_emulated:
                 k, v = emulated.moved_in(k), emulated.moved_in(v)
-            k, v = (check_like_cache(name, x, self._dtype, self._gpu_id) for name, x in (("k", k), ("v", v)))
+            k = check_like_cache("k", k, self._dtype, self._gpu_id)
+            v = None if v is None else check_like_cache("v", v, self._dtype, self._gpu_id)
             targets = self._targets(sequences)
             count = self._count if targets is None else targets.size
             if self._begin() is not None:  # outside a graph a bad length must raise
@@ -194,6 +203,10 @@ class KVCache:
     def _is_emulated(self) -> bool:
         return self._gpu_id is not None and self._gpu_id < 0
 
+    def _key_and_value_pools(self) -> list[Pool]:
+        pools = self._store.pools
+        return [pools[0], pools[0]._replace(columns=self._sizes[2])] if self._is_latent else pools
+
     def _read_together(self, sequences: slice) -> list[Array]:
         store = self._store
         with self._lock, cuda_runtime.using(self._gpu_id):
@@ -202,7 +215,7 @@ class KVCache:
             if others:
                 raise ValueError("plain attention needs the sequences of its cache to have one length")
             pages = store.manager.table[sequences, : ceil_div(length, store.limits.page_size)]
-            return [pool.read(pages, length, self._dtype) for pool in store.pools]
+            return [pool.read(pages, length, self._dtype) for pool in self._key_and_value_pools()]
 
     def _begin(self) -> BlockManager | None:
         """Starts an append or an attend. It gives the host's copy of the lengths, or None in a graph's capture."""
@@ -243,7 +256,7 @@ class KVCache:
 
     def _check_call(self, q: Array, targets: np.ndarray | None, causal: Any, options: dict[str, Any]) -> Call:
         self._check_options(options)
-        (k, v), manager, layout = self._store.pools, self._store.manager, options.get("layout", "bhld")
+        (k, v), manager, layout = self._key_and_value_pools(), self._store.manager, options.get("layout", "bhld")
         placing = [manager.table, manager.lengths, *([] if self._store.limits.window is None else [manager.starts])]
         placing = placing if targets is None else self._store.select(targets, *placing)
         if options.get("cu_seqlens_q") is None and (q.shape[0] if q.ndim == 4 else 1) != (count := len(placing[0])):

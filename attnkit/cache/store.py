@@ -61,9 +61,7 @@ class HostStore:
         batch, row = (
             (entry, token) if tokens.cu_seqlens is None else (0, token + tokens.cu_seqlens.astype(np.int64)[entry])
         )
-        encoded = [
-            pool.encode(source[batch, :, row]) for pool, source in zip(self.pools, (tokens.k, tokens.v), strict=True)
-        ]
+        encoded = [pool.encode(source[batch, :, row]) for pool, source in zip(self.pools, tokens.stored, strict=True)]
 
         def allocate_and_write(save: Save) -> None:
             if change.added.any() or change.dropped.any():

@@ -14,10 +14,15 @@ from attnkit.device.arrays import Array
 
 class Tokens(NamedTuple):
     k: Array  # (batch, kv_heads, rows, dim), with a batch of 1 if they are packed
-    v: Array
+    v: Array | None  # None for a latent cache
     sequences: int
     lengths: Array | None
     cu_seqlens: Array | None
+
+    @property
+    def stored(self) -> list[Array]:
+        """An array for each of the cache's pools."""
+        return [self.k] if self.v is None else [self.k, self.v]
 
     @property
     def rows(self) -> int:
@@ -45,18 +50,19 @@ def check_like_cache(name: str, value: Any, dtype: np.dtype, gpu_id: int | None)
 
 
 def check_tokens(
-    k: Array, v: Array, lengths: Any, cu_seqlens: Any, layout: str, shape: tuple[int, int, int, int]
+    k: Array, v: Array | None, lengths: Any, cu_seqlens: Any, layout: str, shape: tuple[int, int, int, int]
 ) -> Tokens:
     """Checks the arguments of an append against `shape`, which is (sequences, kv_heads, dim, v_dim)."""
     check_layout(layout)
-    (count, heads, dim, v_dim), gpu_id, given = shape, arrays.gpu_of(k), (k.shape, v.shape)
-    k, v = four_axes(k, layout), four_axes(v, layout)
+    (count, heads, dim, v_dim), gpu_id, given = shape, arrays.gpu_of(k), (k, v)
+    k, v = four_axes(k, layout), None if v is None else four_axes(v, layout)
     batch, rows = count if cu_seqlens is None else 1, k.shape[2]
-    if (k.shape, v.shape) != ((batch, heads, rows, dim), (batch, heads, rows, v_dim)):
+    if k.shape != (batch, heads, rows, dim) or (v is not None and v.shape != (batch, heads, rows, v_dim)):
         axes = ["tokens", heads] if layout == "blhd" else [heads, "tokens"]
         front = ", ".join(map(str, [count, *axes] if cu_seqlens is None else axes))
-        wanted = f"for {count} sequences, k must be ({front}, {dim}) and v ({front}, {v_dim})"
-        raise ValueError(f"{wanted}; got k {given[0]} and v {given[1]}")
+        wanted = f"k must be ({front}, {dim})" + ("" if v is None else f" and v ({front}, {v_dim})")
+        found = " and ".join(f"{name} {x.shape}" for name, x in zip("kv", given, strict=True) if x is not None)
+        raise ValueError(f"for {count} sequences, {wanted}; got {found}")
     if cu_seqlens is not None:
         cu_seqlens = sequences.check_cu_seqlens("cu_seqlens", cu_seqlens, rows, gpu_id)
         if cu_seqlens.size != count + 1:

@@ -18,7 +18,11 @@ def kernel_of(stage, traced, op="forward"):
     """The kernel that a stage has for that problem. A user's is given without the limits that it declares."""
     stage = attnkit.stage(stage)
     listed = stage.own_kernels() if stage.is_custom else stage.kernels()
-    return next(kernel for kernel in listed if kernel.op == op and traced.dtype in kernel.dtypes and kernel.max_dim >= max(traced.dim, traced.v_dim))
+    return next(
+        kernel
+        for kernel in listed
+        if kernel.op == op and traced.dtype in kernel.dtypes and kernel.max_dim >= max(traced.dim, traced.v_dim)
+    )
 
 
 def program_of(stage, traced, gpu):

@@ -92,7 +92,15 @@ class Arguments:
         """The fields of an `Alignment`."""
         q, k, v, d_out = self.q, self.k, self.v, self.d_out
         suits_tma = q.suits_tma and k.suits_tma and v.suits_tma and d_out.suits_tma
-        return q.alignment, k.alignment, v.alignment, self.out.alignment, d_out.alignment, suits_tma, v.has_the_rows_of(k)
+        return (
+            q.alignment,
+            k.alignment,
+            v.alignment,
+            self.out.alignment,
+            d_out.alignment,
+            suits_tma,
+            v.has_the_rows_of(k),
+        )
 
     def _set_variant(self, operands: Operands) -> None:
         p = self.p

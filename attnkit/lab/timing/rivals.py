@@ -1,8 +1,8 @@
-"""PyTorch's attention kernels, for `--rivals`. Our own adapter for PyTorch is timed as they are."""
+"""PyTorch's attention kernels and FlashAttention-3, for `--rivals`. Our adapter for PyTorch is timed as they are."""
 
 import contextlib
 import functools
-import importlib
+import importlib.util
 import sys
 import warnings
 from collections.abc import Callable
@@ -18,9 +18,10 @@ from attnkit.variants import tape
 from attnkit.variants.lowering import Code
 from attnkit.variants.table import DeviceCopies
 
-DEVICES = {"cudnn": "gpu", "flash2": "gpu", "efficient": "gpu", "flex": "gpu", "sdpa": "gpu", "torch": "cpu"}
+DEVICES = dict.fromkeys(("cudnn", "flash2", "flash3", "efficient", "flex", "sdpa"), "gpu") | {"torch": "cpu"}
 ADAPTERS = {"adapter.cpu": "cpu", "adapter.gpu": "gpu"}
 _BACKENDS = {"cudnn": "CUDNN", "flash2": "FLASH", "efficient": "EFFICIENT", "torch": "FLASH", "sdpa": ""}
+_FLASH3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
 _TORCH_NAMES = {"equal": "eq", "power": "pow", "rint": "round"}
 _TORCH_NAMES |= {op: f"bitwise_{op}" for op in ("left_shift", "right_shift")}
 
@@ -48,10 +49,10 @@ def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
     try:
         with warnings.catch_warnings(action="ignore"):
             inputs = [_tensor(x).requires_grad_(task.d_out is not None) for x in task.inputs]
-            if name in ADAPTERS:
-                call = _adapter(task, *inputs)
+            if name in _BACKENDS:
+                call = _fused(_BACKENDS[name], task, *inputs)
             else:
-                call = _flex(task, *inputs) if name == "flex" else _fused(_BACKENDS[name], task, *inputs)
+                call = {"flex": _flex, "flash3": _flash3}.get(name, _adapter)(task, *inputs)
             if task.d_out is not None:
                 call = _backward(call(), inputs, _tensor(task.d_out))
             call()
@@ -159,6 +160,7 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
 
+    problem = task.problem
     if not backend and task.call.layout == "blhd":
         raise UnsupportedError("it is timed only in the bhld layout")
     per_pair = [x for x in (task.operands.bias, task.operands.mask) if x is not None]
@@ -174,6 +176,10 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
     attend = torch.nn.functional.scaled_dot_product_attention
     if not backend:  # PyTorch chooses. Entering `sdpa_kernel` would take longer than a tiny call does.
         return functools.partial(attend, q, k, v, **options)
+    if problem.device == "cpu" and problem.q_len == 1 and problem.dim != problem.v_dim and not per_pair:
+        # Its fused kernel refuses these dims, and the other would copy k for each head. So the heads become queries.
+        rows = q.reshape(problem.batch, problem.kv_heads, problem.group, problem.dim)
+        return lambda: attend(rows, k, v).reshape(task.call.out_shape)
     chosen, is_blhd = getattr(SDPBackend, f"{backend}_ATTENTION"), task.call.layout == "blhd"
     if is_blhd:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
@@ -184,6 +190,23 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
         return out.transpose(1, 2) if is_blhd else out
 
     return call
+
+
+def _flash3(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
+    """From the official package, or else from `fa3-fwd`, a build of its forward kernels. It takes the blhd layout."""
+    if not (found := [name for name in _FLASH3_MODULES if importlib.util.find_spec(name)]):
+        raise UnsupportedError(f"it needs your own install of FlashAttention-3 ({' or '.join(_FLASH3_MODULES)})")
+    if task.options.keys() - {"causal", "softcap", "deterministic", "layout"}:
+        raise UnsupportedError("it is timed only with causal and softcap")
+    if task.d_out is not None and found[0] != _FLASH3_MODULES[0]:
+        raise UnsupportedError("this build has no backward pass")
+    flash3, problem, is_blhd = importlib.import_module(found[0]), task.problem, task.call.layout == "blhd"
+    options = {"softmax_scale": problem.scale, "causal": problem.causal, "softcap": task.options.get("softcap", 0.0)}
+    q, k, v = [x if is_blhd else x.transpose(1, 2) for x in (q, k, v)]
+    if problem.dim > problem.v_dim and k.data_ptr() == v.data_ptr():  # latent: `qv` meets v, and q the rest of k
+        q, options["qv"], k = q[..., problem.v_dim :], q[..., : problem.v_dim], k[..., problem.v_dim :]
+    attend = flash3.flash_attn_with_kvcache if problem.few_queries else flash3.flash_attn_func
+    return lambda: attend(q, k, v, **options) if is_blhd else attend(q, k, v, **options).transpose(1, 2)
 
 
 def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:

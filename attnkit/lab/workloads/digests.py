@@ -20,10 +20,10 @@ _SAMPLED_HEADS, _SAMPLED_QUERIES, _SAMPLED_KEYS = 3, 61, 2**14
 
 def of_workload(workload: Workload, task: Task) -> str:
     """The digest, taken from the checked call, so that it is the same in any process and for any spelling."""
-    call, extras = task.call, workload.extras
+    call, extras, cached = task.call, workload.extras, workload.cached
     problem, options = call.problem, call.options
     parts = [
-        (workload.sustained, workload.rotates, workload.cached, call.layout),
+        (workload.sustained, workload.rotates, cached and (cached.quantized, cached.lengths), call.layout),
         workload.saved,
         [getattr(problem, name) for name in _PROBLEM_FIELDS],
         [getattr(options, name) for name in _OPTION_FIELDS],
@@ -34,6 +34,7 @@ def of_workload(workload: Workload, task: Task) -> str:
         "random" if extras.mask else options.mask,
         "random" if extras.bias else options.bias,
     ]
+    parts += ["latent"] if workload.latent else []
     return of(parts + list(_samples(call)) if options.has_functions else parts)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from attnkit.device.formats import BFLOAT16, DTYPES
 from attnkit.gallery import documents, sliding_window
 from attnkit.lab.workloads.cached import Cached
-from attnkit.lab.workloads.extras import Extras, alibi_slopes
+from attnkit.lab.workloads.extras import NO_EXTRAS, Extras, alibi_slopes
 from attnkit.lab.workloads.specs import Workload
 from attnkit.variants.table import table
 from attnkit.verify.cases import Shape
@@ -43,6 +43,15 @@ _ODD_SHAPES = [  # each with `causal`
     *((shape, causal) for shape in (*_ODD_DIMS, _GROUPED) for causal in (False, True)),
 ]
 
+_WINDOW_AND_SINKS = Extras().plus("window of 1024, sinks", window=(1023, 0), sinks=np.zeros(8, np.float32))
+
+
+def _latent(device: str, batch: int, heads: int, keys: int, cached: Cached | None = None) -> Workload:
+    """One query for each head, on one latent row for each token."""
+    dtype, shape = BFLOAT16 if device == "gpu" else DTYPES["float32"], Shape(batch, heads, 1, 1, keys, 576, 512)
+    return Workload(device, dtype, shape, False, rotates=True, cached=cached, latent=True)
+
+
 GRIDS = {
     "cpu": [
         Workload("cpu", DTYPES["float32"], _square(1, heads, length, dim), causal)
@@ -65,6 +74,19 @@ GRIDS = {
         Workload("gpu", BFLOAT16, _VARIANT_SHAPE, False, Extras().plus("dropout 0.1", dropout=0.1, seed=0)),
         Workload("gpu", BFLOAT16, _square(1, 16, 16384, 128), True, Extras().packed(_PACKED_LENGTHS)),
         Workload("gpu", BFLOAT16, _square(4, 16, 4096, 128), True),  # dense, to compare with the packed ones
+    ],
+    "wide": [
+        Workload("gpu", BFLOAT16, _square(1, 8, length, 512), causal, extras)
+        for causal, extras in ((False, NO_EXTRAS), (True, NO_EXTRAS), (True, _WINDOW_AND_SINKS))
+        for length in (8192, 16384)
+    ],
+    "latent": [
+        *(_latent("gpu", *sizes, Cached(is_latent=True)) for sizes in ((64, 128, 4096), (64, 16, 8192))),
+        *(_latent("gpu", *sizes) for sizes in ((64, 128, 4096), (64, 16, 8192), (1, 128, 32768))),
+    ],
+    "wide_cpu": [
+        *(Workload("cpu", DTYPES["float32"], _square(1, 8, 2048, 512), causal) for causal in (False, True)),
+        *(_latent("cpu", *sizes) for sizes in ((4, 128, 4096), (4, 16, 8192))),
     ],
 }
 

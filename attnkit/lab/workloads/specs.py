@@ -1,6 +1,7 @@
 """What the benchmark runs on: a shape with its options, and random arrays or those of a file."""
 
 import copy
+import math
 import zipfile
 import zlib
 from pathlib import Path
@@ -69,10 +70,12 @@ class Workload(NamedTuple):
     rotates: bool = False  # calls go round copies of k and v, so that each reads them from main memory
     cached: Cached | None = None
     sustained: bool = False
+    latent: bool = False  # v is a view of the first columns of k
 
     def blank_result(self, flops: int = 0, min_bytes: int = 0) -> Result:
         """A result that describes this workload, and has no name or measurements yet."""
-        labels = [*self.extras.labels, *(self.cached.labels() if self.cached else [])]
+        labels = [*self.extras.labels, *(["latent"] if self.latent else [])]
+        labels += self.cached.labels() if self.cached else []
         labels += ["sustained"] if self.sustained else []
         what = self.device, self.dtype.name, self.shape, self.causal, labels
         return Result("", "", *what, flops, min_bytes, self.backward)
@@ -80,6 +83,8 @@ class Workload(NamedTuple):
     def min_bytes(self, problem: Problem) -> int:
         """With each input read once and the result written once."""
         arrays = self.cached.min_bytes(self.shape, self.dtype) if self.cached else problem.least_bytes()
+        if self.latent and not self.cached:
+            arrays -= math.prod(self.shape.arrays()[2]) * self.dtype.itemsize
         # A backward pass reads the forward pass's arrays, and writes their gradients.
         return arrays * (2 if self.backward else 1) + self.extras.pair_bytes(self.shape, self.dtype)
 
@@ -124,7 +129,9 @@ class Workload(NamedTuple):
         copies = max(1, _ROTATED_BYTES // self.min_bytes(first.problem)) if self.rotates else 0
         if self.cached:
             return [first, *(first._replace(cache=copy.deepcopy(first.cache)) for _ in range(copies))]
-        return [first, *(task([q, k.copy(), v.copy()], self.backward, **first.options) for _ in range(copies))]
+        keys = [k.copy() for _ in range(copies)]
+        inputs = [[q, each, each[..., : v.shape[-1]] if self.latent else v.copy()] for each in keys]
+        return [first, *(task(each, self.backward, **first.options) for each in inputs)]
 
     def _task(self, inputs: list[Array], backward: bool, options: dict[str, Any]) -> Task:
         q, k, v = (x.swapaxes(1, 2) if options.get("layout") == "blhd" else x for x in inputs)
@@ -142,6 +149,9 @@ class Workload(NamedTuple):
         if self.cached and self.cached.lengths:
             q, k, v = _normal(self.device, self.dtype, 0, shapes[0], shapes[1][1:], shapes[2][1:])
             return [q, library.broadcast_to(k, shapes[1]), library.broadcast_to(v, shapes[2])]
+        if self.latent:
+            q, k = _normal(self.device, self.dtype, 0, *shapes[:2])
+            return [q, k, k[..., : self.shape.v_dim]]
         return _normal(self.device, self.dtype, 0, *shapes)
 
 
