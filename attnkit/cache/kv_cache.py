@@ -67,8 +67,7 @@ class KVCache:
             check_integer("dim", dim, 1, MAX_DIM),
             check_integer("v_dim", dim if v_dim is None else v_dim, 1, MAX_V_DIM),
         )
-        self._is_latent = check_flag("latent", latent)
-        if self._is_latent and dims[1] > dims[0]:
+        if check_flag("latent", latent) and dims[1] > dims[0]:
             raise ValueError(f"a latent cache's values are a part of its keys, so v_dim must be at most {dim}")
         self._sizes, self._dtype = (kv_heads, *dims), _check_dtype(dtype, check_flag("quantized", quantized))
         self._window = None if window is None else check_window(window)
@@ -76,7 +75,7 @@ class KVCache:
         pages = self._count * limits.max_pages if pages is None else check_integer("pages", pages, 1, MAX_LENGTH)
         check_device(device)
 
-        rows, stored = (pages, kv_heads, limits.page_size), dims[:1] if self._is_latent else dims
+        rows, stored = (pages, kv_heads, limits.page_size), dims[:1] if latent else dims
         pools = [Pool.empty(device, rows, columns, self._dtype, quantized) for columns in stored]
         self._store = (HostStore if device == "cpu" else GpuStore)(
             BlockManager.empty(self._count, pages, limits), limits, pools
@@ -198,6 +197,10 @@ class KVCache:
             self._store.enter()
             self._store.edit([source, target], lambda manager: manager.fork(source, target, self._store.limits))
             self._history.fork(source, target)
+
+    @property
+    def _is_latent(self) -> bool:
+        return len(self._store.pools) == 1
 
     @property
     def _is_emulated(self) -> bool:

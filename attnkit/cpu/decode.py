@@ -118,7 +118,7 @@ def attend(job: Any, scratch: int, task: int, seq: int, kv_head: int, rows: Any,
             partial[i] = filled(partial, job.lowest if i == ROW_MAX else 0)
 
     k, zero = at_address(scratch + job.lists_at, np.int64), np.int64(0)
-    v, next_k, next_v = advance(k, BLOCK_KV), advance(k, 2 * BLOCK_KV), advance(k, 3 * BLOCK_KV)
+    v, next_k, next_v = advance(k, 0 if job.v_in_k else BLOCK_KV), advance(k, 2 * BLOCK_KV), advance(k, 3 * BLOCK_KV)
     kv_end = min(sequence.kv_length, (split + 1) * SPLIT_KEYS)
     for j in range(split * SPLIT_KEYS, kv_end, BLOCK_KV):
         first, end = BLOCK_KV, 0
@@ -133,7 +133,8 @@ def attend(job: Any, scratch: int, task: int, seq: int, kv_head: int, rows: Any,
         keys, kv_row = end - first, sequence.kv_start + j + first
         block = seq, kv_head, kv_row, keys
         _list_rows(job, job.k, job.k_scales, block, job.dim, at_address(scratch + job.keys_at, scalar), k)
-        _list_rows(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar), v)
+        if not job.v_in_k:
+            _list_rows(job, job.v, job.v_scales, block, job.v_dim, at_address(scratch + job.values_at, scalar), v)
         left = sequence.kv_length - j - BLOCK_KV
         if left > 0:
             block = seq, kv_head, sequence.kv_start + j + BLOCK_KV, min(left, BLOCK_KV)

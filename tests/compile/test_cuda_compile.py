@@ -253,6 +253,22 @@ def test_hoppers_one_pass_compiles(dim):
     assert programs[-1].file == "backward/convert_dq.cu"
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["forward", "decode", "backward"])
+@pytest.mark.parametrize(
+    ("name", "capability", "dims"),
+    [
+        *(("gpu.mma", capability, (576, 512)) for capability in (80, 86, 100, 120)),
+        *(("gpu.hopper", 90, dims) for dims in [(512,), (576, 512), (384, 257), (64, 512)]),
+    ],
+    ids=str,
+)
+def test_wide_kernels_compile_and_fit(name, capability, dims, op):
+    gpu, traced = compilable(capability), problem(BF16, *dims, length=1024, causal=True)
+    binaries = assert_all_compile_and_fit(gpu, *kernel_of(name, traced, op).programs(traced, gpu))
+    assert op != "forward" or dims != (512,) or " 0 bytes spill stores" in binaries[0].log
+
+
 def test_hopper_claims_only_its_own_architecture():
     assert [capability for capability in SHARED_KB if not attnkit.stage("gpu.hopper").why_not_on(capability)] == [90]
 

@@ -36,9 +36,11 @@ def test_it_is_the_default_wherever_hopper_cannot_run(monkeypatch, capability):
         return registry.choose(None, problem(dtype, dim)).name
 
     tensor_cores = "gpu.mma" if capability >= 80 else "gpu.flash"
-    assert {default(F16, 1), default(BF16, 256)} == {"gpu.hopper" if capability == 90 else tensor_cores}
+    assert {default(F16, 1), default(BF16, 256), default(F16, 512)} == {
+        "gpu.hopper" if capability == 90 else tensor_cores
+    }
     assert {default(F32, 1), default(F32, 256)} == {tensor_cores}
-    assert {default(F64, 64), default(F16, 257), default(F32, 257)} == {"gpu.flash"}
+    assert {default(F64, 64), default(F32, 257)} == {"gpu.flash"}
 
 
 @pytest.mark.parametrize("dtype", [F16, F32], ids=str)

@@ -105,6 +105,20 @@ def test_every_option_and_traced_functions_together(stage, dtype, emulated):
         assert_accurate_gradients(stage, *inputs, wrt=("bias", "sinks", "alibi_slopes"), **options)
 
 
+@for_each(
+    case("gpu.mma", F16, *(f"{x}_mma_wide.cu" for x in ("forward/4", "backward/4", "decode/2")), capability=86),
+    case("gpu.hopper", F16, "forward/5_hopper_wide.cu", "backward/5_hopper_wide.cu", "decode/2_hopper_wide.cu"),
+)
+@pytest.mark.parametrize("is_latent", [False, True], ids=["512", "latent"])
+def test_wide_heads(stage, dtype, emulated, is_latent):
+    with emulated():
+        q, k, v = on("gpu", *Shape(1, 2, 1, 130, 530, 576 if is_latent else 512, 512).random_inputs(dtype))
+        v = k[..., :512] if is_latent else v
+        assert_accurate(stage, q[:, :, :1], k, v)
+        assert_accurate(stage, q, k[:, :, :200], v[:, :, :200], causal=True)
+        assert_accurate_gradients(stage, q[:, :, :70], k[:, :, :130], v[:, :, :130], causal=True)
+
+
 @pytest.mark.slow
 @using("tools/ranges.cu")
 def test_a_mask_whose_table_is_on_the_gpu(emulated):

@@ -36,11 +36,7 @@ def assert_same_gradients(first, second):
 @every_backward
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_shape(stage, dtype, shape):
-    if max(shape.dim, shape.v_dim) > 256 and dtype == F16:
-        with pytest.raises(attnkit.UnsupportedError, match=r"up to 256.*gpu\.flash"):
-            run_backward(stage, *shape.random_inputs(dtype))
-    else:
-        assert_accurate_gradients(stage, *shape.random_inputs(dtype), causal=True)
+    assert_accurate_gradients(stage, *shape.random_inputs(dtype), causal=True)
 
 
 @every_backward
@@ -61,7 +57,7 @@ def test_the_other_dtypes(stage, dtype, dim):
 
 @on_kernels(("cpu.parallel", F64), ("gpu.flash", F64))
 def test_the_widest_heads_in_float64(stage, dtype):
-    assert_accurate_gradients(stage, *Shape(1, 2, 1, 45, 70, 512, 512).random_inputs(dtype))
+    assert_accurate_gradients(stage, *Shape(1, 2, 1, 45, 70, 576, 512).random_inputs(dtype))
 
 
 @every_fast_backward

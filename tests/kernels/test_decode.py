@@ -50,7 +50,7 @@ def test_groups_queries_and_dims(stage, dtype, group, q_len, kv_len, dims):
 
 @on_kernels(("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.flash", F64))
 def test_the_widest_heads(stage, dtype):
-    assert_accurate(stage, *Shape(1, 3, 1, 2, 700, 512, 500).random_inputs(dtype))
+    assert_accurate(stage, *Shape(1, 3, 1, 2, 700, 576, 500).random_inputs(dtype))
 
 
 @every_decoder

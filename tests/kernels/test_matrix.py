@@ -26,7 +26,7 @@ def case(shape, option, dtype):
 def test_matrix(stage, dtype, shape, option):
     require(stage)
     inputs, options, expected = case(shape, option, dtype)
-    if stage.name in TENSOR_CORE_STAGES and shape.dim > 256:
+    if stage.name in TENSOR_CORE_STAGES and dtype == F32 and shape.dim > 256:
         with pytest.raises(attnkit.UnsupportedError, match=r"up to 256.*Stages that can: gpu\.flash"):
             run(stage, *inputs, **options)
     else:

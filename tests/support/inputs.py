@@ -59,6 +59,20 @@ VIEWS = {
 }
 
 
+def paged(k, v, lengths, page_size):
+    """Shuffled pages that are NaN wherever they are unused, and a table whose unused entries are out of range."""
+    batch, heads, rows, _ = k.shape
+    width = -(-rows // page_size)
+    table = np.random.default_rng(0).permutation(batch * width + 2)[: batch * width].reshape(batch, width)
+    pools = [np.full((batch * width + 2, heads, page_size, x.shape[3]), np.nan, x.dtype) for x in (k, v)]
+    for b, length in enumerate(lengths):
+        entry, row = np.divmod(np.arange(length), page_size)
+        for pool, x in zip(pools, (k, v), strict=True):
+            pool[table[b, entry], :, row] = x[b, :, :length].swapaxes(0, 1)
+        table[b, -(-length // page_size) :] = [-1, 2**40][b % 2]
+    return *pools, table
+
+
 def random_call(generator, dtype, longest=(400, 400)):
     """Inputs, and a random combination of options."""
     batch, kv_heads, group = generator.integers(1, 4, 3).tolist()

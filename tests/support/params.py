@@ -10,7 +10,7 @@ from attnkit.device.formats import DTYPES
 from attnkit.dispatch import registry
 
 F64, F32, F16, BF16 = DTYPES.values()
-# The stages that do not take every dtype, with those that they do. They also stop at dim 256.
+# The stages that do not take every dtype, with those that they do. float32 stops at dim 256 there.
 TENSOR_CORE_STAGES = {"gpu.mma": (F32, F16, BF16), "gpu.hopper": (F16, BF16)}
 # The most shared memory that a block may have, in KB, by compute capability.
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}

@@ -73,7 +73,7 @@ JOB = Record(
     *fields("block_kv threads"),
     *fields("multiply narrow_at narrow_pitch transposed_at"),  # for AMX
 )
-DECODE_JOB = Record(*_FORWARD, *fields("partials lists_at phase causal acc_bytes input_bytes"))
+DECODE_JOB = Record(*_FORWARD, *fields("partials lists_at phase causal acc_bytes input_bytes v_in_k"))
 BACKWARD_JOB = Record(
     *_ATTENTION,
     *fields("d_out d_q d_k d_v", TENSOR.structure),

@@ -11,7 +11,7 @@ from attnkit.cpu import decode, parallel
 from attnkit.cpu.common import interrupts
 from attnkit.cpu.common.decode_products import BLOCK_KV, TILE
 from attnkit.cpu.common.panels import OUT
-from attnkit.cpu.common.record import DECODE_JOB
+from attnkit.cpu.common.record import DECODE_JOB, address
 from attnkit.cpu.decode import MAX_ROWS, SPLIT_KEYS, split_count
 from attnkit.cpu.host import fields, scratch, sequence_table
 from attnkit.cpu.intrinsics.vector import HOST
@@ -66,12 +66,18 @@ def run(problem: Problem, operands: Operands, plan: SplitKV) -> None:
 
     values = fields.forward(problem, operands, plan.table, buffer, along="kv_pos")
     values.update(layout, partials=buffer.start + scratch_bytes, block_q=plan.block_q, phase=decode.ATTEND)
-    values.update(causal=problem.causal, input_bytes=problem.stored_dtype.itemsize)
+    values.update(causal=problem.causal, input_bytes=problem.stored_dtype.itemsize, v_in_k=_v_in_k(operands))
     job, worker = DECODE_JOB.fill(values), decode.worker(problem.acc_dtype)
     parallel.run(worker, ctypes.addressof(job), plan.threads, plan.cost)
     job.phase, job.next_task = decode.MERGE, 0
     parallel.run(worker, ctypes.addressof(job), plan.threads)
     scratch.give_back(buffer)
+
+
+def _v_in_k(operands: Operands) -> bool:
+    """Whether the values are the first columns of the keys, as in latent attention."""
+    k, v = operands.k, operands.v
+    return k.strides == v.strides and v.shape[3] <= k.shape[3] and address(k) == address(v)
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""ldmatrix, stmatrix, mma.sync and wgmma. Products are exact, and are summed in float32.
+"""ldmatrix, stmatrix, mma.sync and wgmma. An instruction's products are summed in float64, and then rounded.
 
 In every fragment, lane 4g + t holds parts of rows g and g + 8, and of the columns from 2t in each group of eight.
 """
@@ -72,6 +72,11 @@ def left_matrix(values: np.ndarray) -> np.ndarray:
     return values.reshape(-1, 2, *values.shape[1:]).transpose(1, 2, 0, 3, 4).reshape(_WARP_ROWS, -1)
 
 
+def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """In float32, BLAS would round by an element's place, but a backward pass needs the forward pass's very scores."""
+    return left.astype(np.float64).dot(right.astype(np.float64)).astype(np.float32)
+
+
 def as_accumulator(product: np.ndarray) -> np.ndarray:
     return product.reshape(2, 8, -1, 4, 2).transpose(2, 0, 4, 1, 3).reshape(-1, 32)
 
@@ -80,7 +85,7 @@ def as_accumulator(product: np.ndarray) -> np.ndarray:
 def _multiply(warp: Warp, step: Linked) -> None:
     (d, a, b, c), type_name = step.operands, _input_type(step.opcode)
     right = elements(warp, b, type_name).transpose(0, 2, 3, 1).reshape(-1, 8)
-    product = left_matrix(elements(warp, a, type_name)).dot(right)
+    product = _product(left_matrix(elements(warp, a, type_name)), right)
     warp.floats[rows_of(d)] = as_accumulator(product) + warp.floats[rows_of(c)]
 
 
@@ -94,7 +99,8 @@ def _multiply_async(warp: Warp, step: Linked) -> None:
         left = _described(warp, warp.value(a), warp.in_block % 4 * _WARP_ROWS, _WARP_ROWS, transposes[0], type_name)
     else:
         left = left_matrix(elements(warp, a, type_name))
-    product = as_accumulator(left @ _described(warp, warp.value(b), 0, 2 * len(d), transposes[-1], type_name).T)
+    right = _described(warp, warp.value(b), 0, 2 * len(d), transposes[-1], type_name).T
+    product = as_accumulator(_product(left, right))
     product = product if a_sign == b_sign else -product
     warp.floats[rows_of(d)] = product + warp.floats[rows_of(d)] if accumulates else product
 
