@@ -20,12 +20,10 @@ from attnkit.gpu.order import Work
 from attnkit.utils.sizes import round_up
 
 _THREADS = 512
-TUNE: dict[str, Any] = {}
 
 
 def _program(problem: Problem, file: str, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
     macros |= {"uses_tma": hopper.can_use_tma(problem, alignment) and not problem.quantized}
-    macros |= {name: value for name, value in TUNE.items() if name in macros}
     return program_for(problem, file, gpu.own_architecture, wgmma.header(problem.dtype, BLOCK, CHUNK), **macros)
 
 
@@ -42,8 +40,8 @@ class Forward(GpuKernel):
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         macros = forward_macros(problem, alignment)
         has_pairs = alignment.suits_tma and not (problem.ragged or self.edit) and problem.q_len > BLOCK
-        cluster = TUNE.get("cluster", 2 if has_pairs and not macros["v_in_k"] else 1)
-        macros |= forward_tiles(problem, bool(macros["v_in_k"]))
+        cluster = 2 if has_pairs and not macros["v_in_k"] else 1
+        macros |= forward_tiles(problem, bool(macros["v_in_k"]), decodes=False)
         macros |= {"cluster": cluster, "block_q": cluster * BLOCK, "block_kv": BLOCK}
         program = _program(problem, "forward/5_hopper_wide.cu", gpu, alignment, **macros)
         return [self.function(program, "hopper_wide_forward", _THREADS)]
@@ -51,10 +49,7 @@ class Forward(GpuKernel):
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
         items, item_order = order.work_items(problem, gpu, macros["BLOCK_Q"])
-        if problem.causal and "section" in TUNE:
-            item_order.section_heads = TUNE["section"]
-        blocks = items * macros["CLUSTER"]
-        return min(blocks, TUNE.get("blocks", blocks)), item_order, hopper.box_rows(problem, BLOCK)
+        return items * macros["CLUSTER"], item_order, hopper.box_rows(problem, BLOCK)
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (forward,), (blocks, item_order, box_rows) = functions, grid
@@ -73,7 +68,7 @@ class Decode(decode.Decode):
 
     def program(self, problem: Problem, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
         macros |= forward_macros(problem, alignment)
-        macros |= forward_tiles(problem, macros["v_in_k"])
+        macros |= forward_tiles(problem, macros["v_in_k"], decodes=True)
         return _program(problem, self.file, gpu, alignment, **macros, cluster=1)
 
     def further_arguments(self, function: Function, problem: Problem, arguments: Arguments) -> dict[str, Any]:

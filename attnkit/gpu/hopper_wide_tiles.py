@@ -12,14 +12,17 @@ _COLUMNS = 224 * 1024 // (2 * BLOCK)  # of 64 rows, in shared memory. That leave
 _MAX_STAGES = 6
 
 
-def forward_tiles(problem: Problem, v_in_k: bool) -> dict[str, int]:
+def forward_tiles(problem: Problem, v_in_k: bool, decodes: bool) -> dict[str, int]:
     dim, value_chunks = round_up(problem.dim, _PANEL), _value_chunks(problem.v_dim)
-    held = min(128 if problem.variant else 256, dim - _PANEL)
+    variant = problem.variant
+    needs_registers = variant and (variant.hooks.score or variant.hooks.kept or variant.has_mask)
+    held = min(128 if needs_registers else 384 if v_in_k else 256, dim - _PANEL)
     key_columns = dim - (value_chunks * CHUNK if v_in_k else 0)
     stages = _stages(dim - held, key_columns, value_chunks, weight_stages=2)
-    # A late accumulator holds its chunks while the scorer needs the next block's.
-    delays = not v_in_k or stages["value_stages"] >= 2 * ceil_div(value_chunks, 2)
-    return {"dim": dim, "held": held, **stages, "delays": delays}
+    # If v lies in k, a late accumulator holds one block's chunks while the scorer reads the next's, and a third loads.
+    has_room = not v_in_k or stages["value_stages"] > 2 * ceil_div(value_chunks, 2)
+    late, prefetched = 2 if has_room else 0, 2 if decodes and v_in_k else 0
+    return {"dim": dim, "held": held, **stages, "late_accumulators": late, "prefetch_blocks": prefetched}
 
 
 def backward_tiles(problem: Problem, gradients: Pass, v_in_k: bool) -> dict[str, int]:

@@ -40,7 +40,8 @@ def assert_same_bits(first, second):
     first, second = host(first), host(second)
     assert (first.dtype, first.shape) == (second.dtype, second.shape)
     assert not np.isnan(first.astype(np.float64)).any()
-    assert first.tobytes() == second.tobytes()
+    are_same = first.tobytes() == second.tobytes()  # pytest would take minutes to show the difference
+    assert are_same, f"they differ at {np.argwhere(first != second)[:5].tolist()}"
 
 
 def as_dict(gradients):

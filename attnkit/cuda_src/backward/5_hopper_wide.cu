@@ -3,9 +3,9 @@
 // the values are the keys' first columns; and those of the headers.
 //
 // The warpgroups have the same roles as going forward, with other tiles in the pipelines:
-//   pass       "keys"                           "weights"   "values"
-//   d_v        q                                weights     d_out
-//   d_q, d_k   streamed.ov, then the tail of qk d_scores    streamed.qk, which the scorer reads as well
+//   pass       keys                                        weights    values
+//   d_v        q                                           weights    d_out
+//   d_q, d_k   streamed.ov, then any tail of streamed.qk   d_scores   streamed.qk, which the scorer reads as well
 // The accumulators hold 512 columns. The scorer itself accumulates the rest of a wider gradient, its tail.
 #include "backward/wide.cuh"
 #include "common/order.cuh"
@@ -30,7 +30,7 @@ struct Shared {
 };
 NEEDS_SHARED_MEMORY(Shared)
 
-INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem item, const Source& qk, const Source& ov) {
+INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem item, Source qk, Source ov) {
   Loader loader(shared.tiles, shared.signals);
   Pipeline terms(shared.terms, shared.term_barriers);
   Steps<BLOCK> steps(p, item);
@@ -86,12 +86,13 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
     if (STREAMED == QUERIES) terms.advance(), terms.release_previous_per_thread();
     __syncwarp();
     scorer.write_weights(MAKES_D_V ? weights : d_scores, {{1, 1}}, step.block.last);
-    scorer.send(0), scorer.send(1);
+    scorer.send(0, ACCUMULATORS);
 
     if constexpr (HAS_TAIL) {
       PackedFragment<BLOCK> rounded;
       rounded.round_from(d_scores);
-      start_adding_product(tail, rounded, reinterpret_cast<const SharedTile<BLOCK, PANEL_COLUMNS>&>(scorer.keys.previous()));
+      const auto& first_panel = reinterpret_cast<const SharedTile<BLOCK, PANEL_COLUMNS>&>(scorer.keys.previous());
+      start_adding_product(tail, rounded, first_panel);
       finish_products<0>(tail, rounded);
       scorer.keys.release_previous();
     }
@@ -105,7 +106,7 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
 }
 
 // The maps are those of the streamed side.
-extern "C" __global__ __launch_bounds__(WARPGROUPS* ptx::WARPGROUP, 1) void hopper_wide_backward(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void hopper_wide_backward(
     const __grid_constant__ Params p, const __grid_constant__ Backward b, const __grid_constant__ Order order,
     const __grid_constant__ ptx::TensorMap qk_map, const __grid_constant__ ptx::TensorMap ov_map) {
   Shared& shared = shared_memory<Shared>();

@@ -7,7 +7,7 @@
 
 static_assert(TILE_ROWS == WARPGROUP_ROWS && CLUSTER == 1);
 
-extern "C" __global__ __launch_bounds__(WARPGROUPS* ptx::WARPGROUP, 1) void decode(
+extern "C" __global__ __launch_bounds__(THREADS, 1) void decode(
     const __grid_constant__ Params p, const __grid_constant__ Plan plan, const __grid_constant__ ptx::TensorMap k_map,
     const __grid_constant__ ptx::TensorMap v_map) {
   attend<PackedRows>(p, k_map, v_map, [&](auto visit) {

@@ -9,9 +9,16 @@ constexpr int WARPGROUP = 4 * WARP;
 
 // A matrix descriptor: where an operand lies in shared memory. Ours have 128-byte rows, swizzled in groups of 8.
 struct Descriptor {
+  // In a cluster, the top bits of a shared address hold the block's rank. They must not spill into the next field.
+#if defined(CLUSTER) && CLUSTER > 1
+  static constexpr u32 ADDRESS_MASK = 0x3ffff;
+#else
+  static constexpr u32 ADDRESS_MASK = ~0u;
+#endif
   u32 low;
 
-  INLINE Descriptor(const void* start, int panel_bytes) : low(cvta_shared(start) / 16 + (panel_bytes / 16 << 16)) {}
+  INLINE Descriptor(const void* start, int panel_bytes)
+      : low((cvta_shared(start) & ADDRESS_MASK) / 16 + (panel_bytes / 16 << 16)) {}
   INLINE Descriptor operator+(int bytes) const {
     Descriptor moved = *this;
     moved.low += bytes / 16;

@@ -18,7 +18,7 @@ struct Accumulator {
         weights(tiles.weights, signals.weights[number]),
         finished(signals.destinations, signals.finished) {}
 
-  // Does one work item, and then calls store(destination, sums, r, first_column) for each of a thread's rows and chunks.
+  // Does one work item. Then it calls store(destination, sums, r, first_column) for each of a thread's rows and chunks.
   template <class Store> INLINE void run(Store store) {
     if (VALUE_CHUNKS % ACCUMULATORS && number) run_with<VALUE_CHUNKS / ACCUMULATORS>(store);
     else run_with<MAX_CHUNKS>(store);

@@ -1,5 +1,6 @@
-// The forward pass of gpu.hopper for wide heads, for long queries and for decoding. Read forward/5_hopper_wide.cu first.
-// Macros: DIM (padded); HELD, its columns that stay in registers; V_IN_K, true if the values are the keys' first columns.
+// gpu.hopper's forward pass on wide heads, for long queries and for decoding. Read forward/5_hopper_wide.cu first.
+// Macros: DIM (padded); HELD, its columns that stay in registers; V_IN_K, true if v is the first columns of k;
+// LATE_ACCUMULATORS and PREFETCH_BLOCKS, see below.
 #pragma once
 #include "common/shared_memory.cuh"
 #include "fragments/warp_tile.cuh"
@@ -26,6 +27,9 @@ INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const K
     block = walk.next(p, item);
     loader.load_keys(k, range, block.first, SHARED_CHUNKS * CHUNK, DIM);
     loader.load_values(V_IN_K ? k : v, range, block.first);
+    // A decoder's keys come from main memory, whose latency is more than the pipelines can cover.
+    if (const int ahead = block.first + PREFETCH_BLOCKS * BLOCK; PREFETCH_BLOCKS && warp_index() == 0)
+      if (ahead + BLOCK <= item.kv_end) prefetch_block(item.k(p), ahead, p.dim);
   }
 }
 
@@ -42,18 +46,18 @@ template <class Rows> INLINE void score_item(Scorer& scorer, Shared& shared, con
     const auto warp_tile = rows.against(p, block);
     Fragment<BLOCK> scores;
     scorer.start_dots<SHARED_CHUNKS>(scores, queries);
-    if (DELAYS == 3 && !first) scorer.send(0);
-    if ((DELAYS == 1 || DELAYS == 3) && !first) scorer.send(1);
+    // A late accumulator gets the previous block's weights only now. So its products do not hold up these scores, and
+    // they keep the tensor cores busy during the softmax.
+    if (!first) scorer.send(ACCUMULATORS - LATE_ACCUMULATORS, ACCUMULATORS);
     scorer.finish_dots(scores, SHARED_CHUNKS * CHUNK < DIM);
-    if (DELAYS == 2 && !first) scorer.send(1);
 
     warp_tile.apply_variant(scores, full_scale(p), p);
     const Correction correction = softmax.update(scores, scale);
     warp_tile.apply_dropout(scores, p);
     scorer.write_weights(scores, correction, block.last);
-    if (DELAYS < 3 || block.last) scorer.send(0);
-    if (!DELAYS || block.last) scorer.send(1);
+    scorer.send(0, ACCUMULATORS - LATE_ACCUMULATORS);
   }
+  scorer.send(ACCUMULATORS - LATE_ACCUMULATORS, ACCUMULATORS);
 
   scorer.send_destinations([&](int r) {
     return rows.finish(p, fragment_row(r), fmaxf(softmax.row_max[r] * scale, LOWEST),

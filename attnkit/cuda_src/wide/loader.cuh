@@ -2,11 +2,26 @@
 // Macro: USES_TMA, false for the arrays and page sizes that TMA refuses, and for 8-bit caches.
 #pragma once
 #include "hopper/loaders.cuh"
+#include "ptx/pdl.cuh"
 #include "wide/pipelines.cuh"
 
 constexpr int KEY_WARP = ACCUMULATORS;  // the warps before it load values
 
-// One warp loads a block of rows into a pipeline: the chunks that start at `left`, `left + step` and so on, up to `end`.
+// The rows of one TMA copy. It may not cross a page, so there it has the most that divide both a page and a block.
+template <class Matrix> INLINE int box_rows(const Matrix& matrix) {
+  int either = BLOCK;
+  if constexpr (Matrix::is_paged) either |= matrix.table.page_size;
+  return either & -either;
+}
+
+// One warp prefetches a block of rows into the L2 cache, if they follow each other with no gap.
+template <class Matrix> INLINE void prefetch_block(const Matrix& matrix, int first_row, int columns) {
+  if (const int rows = box_rows(matrix); USES_TMA && matrix.row_stride == columns && lane() * rows < BLOCK)
+    ptx::cp_async_bulk_prefetch(&matrix(first_row + lane() * rows, 0), rows * columns * sizeof(Element));
+  __syncwarp();
+}
+
+// One warp loads a block of rows into a pipeline: the chunks from column `left`, `left + step` and so on, up to `end`.
 template <class Pipeline, class Array>
 INLINE void load_chunks(Pipeline& pipeline, const SourceOf<Array>& source, RowRange range, int first_row, int left,
                         int step, int end) {
@@ -25,11 +40,9 @@ INLINE void load_chunks(Pipeline& pipeline, const SourceOf<Array>& source, RowRa
     return;
   }
 
-  // Each lane loads a box. From pages it has the most rows that divide both a page and a block, as in hopper/loaders.cuh.
-  int down = lane() * BLOCK, row = range.start + first_row, batch = range.batch;
+  const int down = lane() * box_rows(matrix);  // each lane loads a box
+  int row = range.start + first_row, batch = range.batch;
   if constexpr (matrix.is_paged) {
-    const int either = matrix.table.page_size | BLOCK;
-    down = lane() * (either & -either);
     const auto where = matrix.table.find(range.batch, first_row + down);
     row = where.row, batch = where.page;
   }

@@ -1,14 +1,14 @@
-// Wide heads on Hopper: the pipelines between a block's four warpgroups. forward/5_hopper_wide.cu describes their roles.
+// Wide heads on Hopper: the pipelines between a block's four warpgroups. forward/5_hopper_wide.cu has their roles.
 // Macros: KEY_STAGES, VALUE_STAGES, WEIGHT_STAGES; KEY_CHUNK, the width of a stage of keys; VALUE_CHUNKS, their number
-// in a row of values; CLUSTER, which is 1 or 2; DELAYS, see scorer.cuh.
+// in a row of values; CLUSTER, which is 1 or 2.
 #pragma once
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
 #include "wide/rows.cuh"
 
-// The warpgroups, in order, and their registers per thread. Together they take all that there are.
+// The warpgroups, in order. An accumulator needs 160 registers, which is just what there is.
 enum Role { LOADER, SCORER, FIRST_ACCUMULATOR };
-constexpr int ACCUMULATORS = 2, WARPGROUPS = FIRST_ACCUMULATOR + ACCUMULATORS;
+constexpr int ACCUMULATORS = 2, WARPGROUPS = FIRST_ACCUMULATOR + ACCUMULATORS, THREADS = WARPGROUPS * ptx::WARPGROUP;
 constexpr int LOADER_REGISTERS = 32, CONSUMER_REGISTERS = consumer_registers(WARPGROUPS - 1, LOADER_REGISTERS);
 
 // A block of 64 keys takes 64 KB, so there is no room to double-buffer whole tiles. Instead they pass through the

@@ -2,6 +2,7 @@
 // sends the weights on to the accumulators.
 #pragma once
 #include "mma/operands.cuh"
+#include "ptx/pdl.cuh"
 #include "wide/pipelines.cuh"
 
 INLINE void sync_scorer() { ptx::bar_sync(1, ptx::WARPGROUP); }
@@ -14,17 +15,22 @@ template <int Depth, int Held> struct Resident {
   SharedTile<WARPGROUP_ROWS, REST>& rest;
   OperandFragment<Element> held[Held ? Held / 16 : 1];
 
-  // `find(r)` gives row `r` of the warp's 16. The held columns pass through shared memory first.
+  // `find(r)` gives row `r` of the warp's 16. The held columns pass through shared memory first, so it takes several
+  // rounds. After a prefetch, only the first waits for main memory.
   template <class Find> INLINE void load(int columns, Find find) {
     auto copy = [&](int left) {
       start_gathering<WARP, 16>(rest, my_top_row(), left, columns, find);
       ptx::cp_async_wait_all();
       __syncwarp();
     };
+    if (const Row<Element> row = find(lane() % 16); Held && COPY_BYTES == 16 && lane() < 16 && row.exists)
+      ptx::cp_async_bulk_prefetch(row.data, columns * sizeof(Element));
+    __syncwarp();
     sync_scorer();  // the previous item's products are done
     UNROLL for (int left = 0; left < Held; left += REST) {
       copy(left);
-      UNROLL for (int d = left; d < min(left + REST, Held); d += 16) held[d / 16] = load_a(rest, my_top_row(), d - left);
+      UNROLL for (int d = left; d < min(left + REST, Held); d += 16)
+        held[d / 16] = load_a(rest, my_top_row(), d - left);
       __syncwarp();
     }
     copy(Held);
@@ -80,26 +86,28 @@ struct Scorer {
     if (used_keys) release_previous_chunk(keys);
   }
 
-  // Writes a tile of weights. Each accumulator takes it once `send` has been called for that one.
+  // Writes a tile of weights. An accumulator takes it once it has been sent to that one.
   INLINE void write_weights(const Fragment<BLOCK>& wide, const Correction& correction, bool last) {
     PackedFragment<BLOCK> packed;
     packed.round_from(wide);
     WeightsInfo& info = signals.infos[weights[0].count % WEIGHT_STAGES];
-    weights[1].write([](Weights&, ptx::Mbarrier&) {});
+    weights[1].write([](Weights&, ptx::Mbarrier&) {});  // both must have released the stage
     weights[0].write([&](Weights& tile, ptx::Mbarrier&) {
       UNROLL for (int column = 0; column < BLOCK; column += 16)
         ptx::stmatrix(&tile.near(my_top_row(), column, lane() % 16, lane() / 16 * 8), packed.registers + column / 4);
     });
-    if (lane_in_quad() < 2)
-      info.corrections[my_top_row() + fragment_row(lane_in_quad())] = lane_in_quad() ? correction.factor[1] : correction.factor[0];
+    UNROLL for (int r = 0; r < 2; ++r)
+      if (lane_in_quad() == 0) info.corrections[my_top_row() + fragment_row(r)] = correction.factor[r];
     if (threadIdx.x % ptx::WARPGROUP == 0) info.last = last;
     ptx::fence_proxy_async();
     __syncwarp();
   }
 
-  INLINE void send(int accumulator) {
+  // Sends the latest weights to the accumulators from `first` up to `end`.
+  INLINE void send(int first, int end) {
     const u32 stage = (weights[0].count - 1) % WEIGHT_STAGES;
-    if (ptx::elect_sync()) ptx::mbarrier_arrive(signals.weights[accumulator].full[stage]);
+    UNROLL for (int accumulator = first; accumulator < end; ++accumulator)
+      if (ptx::elect_sync()) ptx::mbarrier_arrive(signals.weights[accumulator].full[stage]);
   }
 
   // Ends a work item. `destination(r)` says where a thread's row `r` goes.
