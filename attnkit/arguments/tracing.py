@@ -20,11 +20,12 @@ from attnkit.core.options import NO_WINDOW, PLAIN, Options
 from attnkit.core.problem import Problem
 from attnkit.device.arrays import Array
 from attnkit.variants import dropout, extents, rows, table, tracer
-from attnkit.variants.tape import BOOL, INPUTS, INT32, SCORE, Lookup, Step, Tape, is_extreme
+from attnkit.variants.tape import BOOL, INPUTS, INT32, KEY, QUERY, SCORE, Lookup, Step, Tape, is_extreme
+from attnkit.variants.tracer import Traced
 from attnkit.variants.variant import Variant, build_variant
 
 _TILE_OVERHANG = 4096  # kernels also evaluate some positions past the last
-_INT32_MAX = tracer.LARGEST[INT32]
+_INT32_MAX, _INT64 = tracer.LARGEST[INT32], np.dtype(np.int64)
 _COORDINATES = [Step(name, *INPUTS[name]) for name in extents.NAMES]  # a tape's first steps
 _Q_POS = extents.NAMES.index("q_pos")
 _built_in_variants: dict[tuple[Any, ...], Variant] = {}  # by structure, of which there are few
@@ -107,7 +108,13 @@ def trace(call: Call) -> tuple[Variant, list[Any]]:
 
 def _coordinates(tape: Tape, sizes: tuple[int, ...]) -> list[Any]:
     """`b`, `h`, `q_pos` and `kv_pos`. They are new each time, since a function may change them with `+=`."""
-    return [tracer.Traced(tape, index, size) for index, size in enumerate(sizes)]
+    batch, heads, positions, _ = sizes
+    return [
+        Traced(tape, 0, INT32, 0, batch, _INT64),
+        Traced(tape, 1, INT32, 0, heads, _INT64),
+        Traced(tape, 2, INT32, QUERY, positions, _INT64),
+        Traced(tape, 3, INT32, KEY, positions, _INT64),
+    ]
 
 
 def _traced_call(name: str, function: Callable[..., Any], tape: Tape, *arguments: Any) -> Any:
@@ -119,7 +126,7 @@ def _traced_call(name: str, function: Callable[..., Any], tape: Tape, *arguments
         error.add_note(f"In {name}, only an attnkit.table(array) can be indexed by a position.")
         raise
     except AttributeError as error:
-        if type(error.obj) is not tracer.Traced:
+        if type(error.obj) is not Traced:
             raise
         advice = "use NumPy's functions, such as np.abs(x), or x.astype"
         raise AttributeError(f"a traced value has no .{error.name}; {advice}") from error

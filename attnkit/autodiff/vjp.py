@@ -16,7 +16,7 @@ from attnkit.arguments.tracing import traced
 from attnkit.autodiff.param_grads import ParamGradients, Target, check_wrt
 from attnkit.core.checks import check_flag
 from attnkit.core.options import PLAIN
-from attnkit.core.problem import PER_SEQUENCE, BackwardOperands, Problem, per_sequence
+from attnkit.core.problem import PER_SEQUENCE, BackwardOperands, Problem
 from attnkit.core.stage import Stage
 from attnkit.device import arrays, cuda_runtime, streams
 from attnkit.device.arrays import Array
@@ -101,7 +101,7 @@ def _with_own_copies(call: Call) -> Call:
         copy = {name: x.copy() if isinstance(x, np.ndarray) else staging.plain_copy(x) for name, x in given.items()}
         return replace(holder, **copy) if copy else holder
 
-    if call.options is PLAIN and not any(x is not None for x in per_sequence(call.operands)):
+    if call.options is PLAIN and not call.problem.has_per_sequence_arrays:
         return call
     largest = max(call.operands.q.size, call.operands.k.size)
     with cuda_runtime.using(call.problem.gpu_id):
@@ -152,19 +152,23 @@ def run(
 
     The gradients of q, k and v go `into` new contiguous arrays, if those are given.
     """
-    with cuda_runtime.using(call.problem.gpu_id), np.errstate(all="ignore"):
-        into = into or [arrays.empty(call.problem.gpu_id, shape, call.problem.dtype) for shape in call.shapes]
-        d_q, d_k, d_v = (four_axes(gradient, call.layout) for gradient in into)
+    problem, layout = call.problem, call.layout
+    with cuda_runtime.using(problem.gpu_id), np.errstate(all="ignore"):
+        q, k, v = into or [arrays.empty(problem.gpu_id, shape, problem.dtype) for shape in call.shapes]
+        of_inputs = d_out, d_lse, four_axes(q, layout), four_axes(k, layout), four_axes(v, layout)
+        if problem.variant is None and not targets:  # the usual case, which has no time to spare
+            plans.find_for(stage, problem, "backward").backward(problem, call.operands, BackwardOperands(*of_inputs))
+            return {"q": q, "k": k, "v": v}
 
         def one_pass(first: int) -> ParamGradients:
             parameters = ParamGradients(targets, call, first)
-            backward = BackwardOperands(d_out, d_lse, d_q, d_k, d_v, parameters.d_sinks, parameters.param_grads)
+            backward = BackwardOperands(*of_inputs, parameters.d_sinks, parameters.param_grads)
             plans.find_for(stage, parameters.problem, "backward").backward(parameters.problem, call.operands, backward)
             return parameters
 
         parameters = one_pass(0)
         later_passes = map(one_pass, parameters.first_reads_of_later_passes)
-        return {**dict(zip("qkv", into, strict=True)), **parameters.gradients(later_passes)}
+        return {"q": q, "k": k, "v": v, **parameters.gradients(later_passes)}
 
 
 def by_key(found: Mapping[str | Table, Array]) -> Gradients:

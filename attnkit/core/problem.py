@@ -25,6 +25,7 @@ LARGE_LSE = constant("common/params.cuh", "LARGE_LSE")
 ADD, FIND_LARGEST, ADD_LIMBS = range(3)
 LIMB_BITS = constant("backward/arguments.cuh", "LIMB_BITS")  # of each term, which leaves an int64 room for 2^36 of them
 INT8 = np.dtype(np.int8)
+_sizes = attrgetter("batch", "heads", "q_len", "kv_len", "sequences")
 _structure = attrgetter(
     *("gpu_id", "dtype", "out_dtype", "heads", "kv_heads", "dim", "v_dim", "causal", "packed", "ragged", "page_size"),
     *("has_per_sequence_arrays", "quantized", "deterministic", "wants_statistics", "variant", "derivative"),
@@ -159,7 +160,7 @@ class Problem(Struct, frozen=True):
 
     @property
     def is_empty(self) -> bool:
-        return not (self.batch and self.heads and self.q_len and self.kv_len and self.sequences)
+        return 0 in _sizes(self)
 
     @property
     def is_plain(self) -> bool:

@@ -101,7 +101,7 @@ class GpuBackward(GpuKernel):
                 v, out = operands.k[..., : narrow.v_dim], launch.scratch((*rows, narrow.v_dim), narrow.out_dtype)
                 find_statistics(narrow, replace(operands, v=v, out=out))
             d_out, d_lse = _with_whole_rows(backward.d_out), _contiguous(backward.d_lse)
-            run_passes(problem, operands, backward._replace(d_out=d_out, d_lse=d_lse))
+            run_passes(problem, operands, BackwardOperands(d_out, d_lse, *backward[2:]))
 
         return run
 

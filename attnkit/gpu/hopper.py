@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from attnkit.core.problem import Problem
-from attnkit.device import cuda_runtime
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
@@ -14,7 +13,6 @@ from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward
 from attnkit.gpu.codegen import expressions, wgmma
 from attnkit.gpu.kernel import GpuKernel, program_for
-from attnkit.gpu.order import Work
 from attnkit.gpu.scheduler import Scheduler
 from attnkit.utils.sizes import round_up
 
@@ -126,15 +124,17 @@ class Backward(TensorCoreBackward):
         )
         return self.function(program, "hopper_backward", _threads(tiles["block_resident"]))
 
-    def launch_pass(self, function: Function, work: Work, arguments: Arguments, b: Any) -> None:
+    def work_of(self, function: Function, gpu: Gpu, problem: Problem) -> Any:
+        return Scheduler(super().work_of(function, gpu, problem), gpu)
+
+    def launch_pass(self, function: Function, work: Any, arguments: Arguments, b: Any) -> None:
         q_map = k_map = v_map = d_out_map = NO_TENSOR_MAP
         if function.macros["LOADER"] == "TmaLoader":
             resident, streamed = _CONSUMER_ROWS, function.macros["BLOCK_STREAMED"]
             q_rows, kv_rows = (resident, streamed) if function.macros["MAKES_D_Q"] else (streamed, resident)
             q_map, d_out_map = arguments.q.tensor_map(q_rows), arguments.d_out.tensor_map(q_rows)
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
-        maps = {"q_map": q_map, "k_map": k_map, "v_map": v_map, "d_out_map": d_out_map}
-        Scheduler(work, cuda_runtime.current_gpu()).launch(function, p=arguments.p, b=b, **maps)
+        work.launch(function, p=arguments.p, b=b, q_map=q_map, k_map=k_map, v_map=v_map, d_out_map=d_out_map)
 
 
 def can_use_tma(problem: Problem, alignment: Alignment) -> bool:

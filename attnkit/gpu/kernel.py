@@ -96,7 +96,7 @@ class _Runner(threading.local):
 
     def run(self, problem: Problem, operands: Operands, backward: BackwardOperands | None = None) -> None:
         arguments, last, self.last = self.arguments, self.last, None  # a call that is interrupted leaves none
-        if arguments.set_arrays(problem, operands, backward) or not last or problem != last[0]:
+        if arguments.set_arrays(problem, operands, backward) or not last:
             if not (functions := self.builds.get(alignment := arguments.alignment())):
                 if copies := staging.aligned_copies(operands):
                     self.run(problem, replace(operands, **copies), backward)
@@ -104,10 +104,15 @@ class _Runner(threading.local):
                 functions = self.kernel.functions(problem, self.gpu, Alignment(*alignment))
                 cuda_compiler.build_together(*(each.program for each in functions))
                 self.builds[alignment] = functions
-            arguments.set_sizes(problem)
-            last = problem, functions, self.kernel.grid(functions, self.gpu, problem)
+            last = self._sized(problem, functions)
+        elif problem != last[0]:
+            last = self._sized(problem, last[1])
         self.last = _, functions, grid = last
         self.kernel.launch(functions, grid, arguments, backward)
+
+    def _sized(self, problem: Problem, functions: list[Function]) -> tuple[Problem, list[Function], Any]:
+        self.arguments.set_sizes(problem)
+        return problem, functions, self.kernel.grid(functions, self.gpu, problem)
 
 
 def program_for(

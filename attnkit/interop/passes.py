@@ -71,7 +71,7 @@ def backward(constants: Constants, inputs: Sequence[Array], wanted: Sequence[int
         found = vjp.run(
             None if stage is None else registry.stage(stage),
             call,
-            check_wrt(keys, restored.options, call.problem.gpu_id),
+            check_wrt(keys, restored.options, call.problem.gpu_id) if keys else [],
             four_axes(d_out, call.layout),
             None if d_lse is None else d_lse.reshape(call.rows_shape),
             outputs[:3],
@@ -87,7 +87,8 @@ def _checked(constants: Constants, inputs: Sequence[Array]) -> tuple[Call, Any, 
 
 
 def _statistics(call: Call, rows: Array) -> dict[str, Any]:
-    return dict(zip(("lse", "row_max", "row_sum"), rows.reshape(len(rows), *call.rows_shape), strict=False))
+    rows = rows if rows.ndim == 4 else rows.reshape(len(rows), *call.rows_shape)
+    return {"lse": rows[0]} if len(rows) == LSE_ALONE else {"lse": rows[0], "row_max": rows[1], "row_sum": rows[2]}
 
 
 def _statistics_plan(stage: Any, call: Call) -> plans.Plan | None:

@@ -12,7 +12,6 @@ import numpy as np
 
 from attnkit.variants import tracer
 from attnkit.variants.tape import BOOL, COMPARISONS, FLOAT32, INPUTS, WRAPPING, Lookup, Step, Tape
-from attnkit.variants.tracer import Traced
 
 
 class Range(NamedTuple):
@@ -30,7 +29,7 @@ def over_tile(tape: Tape, last: int) -> Range:
     """The range of the boolean step `last`, from `q_pos` to `q_last` and from `kv_pos` to `kv_last`."""
     ranges: list[Range | None] = []  # None where nothing is known
     for index, step in enumerate(tape.steps[: last + 1]):
-        itself = Traced(tape, index)
+        itself = tracer.value_of(tape, index)
         if not step.uses:
             ranges.append(Range(itself, itself))
         elif step.op in ("q_pos", "kv_pos"):
@@ -127,7 +126,9 @@ def _load(step: Step, index: Range) -> Range | None:
         return None
     tape, tree = index.low.tape, Lookup(step.detail.dtype, step.detail.ranges_word)
     level = np.maximum(tracer.record("bit_length", index.high - index.low) - 1, 0)
-    first, last = (tracer.record("right_shift", Traced(tape, step.detail.leaves) + end, level) for end in index)
+    first, last = (
+        tracer.record("right_shift", tracer.value_of(tape, step.detail.leaves) + end, level) for end in index
+    )
     nodes = first, np.minimum(first + 1, last), last
 
     def ends(side: int) -> list[Any]:

@@ -81,7 +81,7 @@ def derive(variant: Variant, words: frozenset[int], acc_dtype: np.dtype, first: 
     slope = _slope(tape, score, next(i for i, step in enumerate(steps) if step.op == "score"))
     sources, results = [], []
     for index, word in sources_of(variant, words)[first:][:MAX_SOURCES]:
-        element = tracer.Traced(tape, steps[index].operands[0]) if steps[index].operands else tracer.lift(tape, 0)
+        element = tracer.value_of(tape, steps[index].operands[0]) if steps[index].operands else tracer.lift(tape, 0)
         sources.append(word)
         results += [tracer.cast(element, INT32).index, as_step(_slope(tape, score, index))]
     return Derivative(
@@ -101,7 +101,7 @@ def _slope(tape: Tape, result: int, source: int) -> Any:
         step = tape.steps[index]
         if step.type >= FLOAT32 and any(slopes.get(i) is not None for i in step.operands):
             kind = max(step.type, tape.steps[result].type)
-            values = [tracer.Traced(tape, i) for i in (index, *step.operands)]
+            values = [tracer.value_of(tape, i) for i in (index, *step.operands)]
             values = [tracer.cast(x, kind) if x.type >= FLOAT32 else x for x in values]
             slopes[index] = _chain(step.op, values, [slopes.get(i) for i in step.operands])
     return slopes.get(result)

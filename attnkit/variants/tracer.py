@@ -5,6 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from attnkit.device.arrays import as_scalar
 from attnkit.variants import numpy_names, promotion, rows
@@ -53,16 +55,15 @@ _SIZES: dict[str, Callable[..., int]] = {
 }
 
 
-class Traced:
+class Traced(Struct, eq=False):
     """One step of a tape, with the dtype that NumPy would give it. An integer also has a bound on its size."""
 
-    __slots__ = ("dtype", "index", "size", "tape", "type", "uses")
-
-    def __init__(self, tape: Tape, index: int, size: int | None = None, dtype: np.dtype | None = None) -> None:
-        self.tape, self.index = tape, index
-        _, self.type, self.uses, _, _ = tape.steps[index]
-        self.size = LARGEST[self.type] if size is None else size
-        self.dtype = _DTYPES[self.type] if dtype is None else dtype
+    tape: Tape
+    index: int
+    type: int
+    uses: int
+    size: int
+    dtype: np.dtype
 
     @property
     def extent(self) -> Any:
@@ -93,7 +94,7 @@ class Traced:
     def astype(self, dtype: Any) -> "Traced":
         dtype = promotion.check_dtype(np.dtype(dtype), "the dtype of a traced value")
         converted = _convert(self, dtype)
-        return Traced(self.tape, converted.index, converted.size, dtype)
+        return value_of(self.tape, converted.index, converted.size, dtype)
 
     def __pow__(self, exponent: Any) -> "Traced":
         # As in NumPy. They are quick and easy to bound, and a square root is exact where `pow` may not be.
@@ -144,8 +145,16 @@ class Traced:
         raise TypeError(f"a traced value cannot become an array or index one; {_USE_A_TABLE}. To convert, use astype")
 
 
+def value_of(tape: Tape, index: int, size: int | None = None, dtype: np.dtype | None = None) -> Traced:
+    """That of a step that is on the tape. By default it has the widest size and dtype of the step's type."""
+    _, kind, uses, _, _ = tape.steps[index]
+    return Traced(
+        tape, index, kind, uses, LARGEST[kind] if size is None else size, _DTYPES[kind] if dtype is None else dtype
+    )
+
+
 def new(tape: Tape, step: Step, size: int | None = None, dtype: np.dtype | None = None) -> Any:
-    return Traced(tape, tape.add_step(step), size, dtype)
+    return value_of(tape, tape.add_step(step), size, dtype)
 
 
 def integer_type(size: int) -> int:
@@ -195,12 +204,12 @@ def record(op: str, *operands: Traced, kind: int | None = None) -> Any:
         size = min(_SIZES[op](*sizes), LARGEST[WRAPPING])
         kind = integer_type(size)
     detail = RELAXED if tape.is_relaxed and kind >= FLOAT32 else None
-    return Traced(tape, tape.add_step(Step(op, kind, uses, tuple(indices), detail)), size)
+    return value_of(tape, tape.add_step(Step(op, kind, uses, tuple(indices), detail)), size)
 
 
 def cast(x: Traced, kind: int) -> Any:
     if kind == x.type:
-        return x if x.dtype is _DTYPES[kind] else Traced(x.tape, x.index, x.size)
+        return x if x.dtype is _DTYPES[kind] else value_of(x.tape, x.index, x.size)
     return new(x.tape, Step("cast", kind, x.uses, (x.index,)), min(x.size, LARGEST[kind]))
 
 
@@ -233,7 +242,7 @@ def apply(name: str, *given: Any) -> Traced:
     value = function(*map(_converted, (tape, tape, tape), operands, dtypes))
     value = _convert(value, result) if narrows else value
     if value.index < first_new:  # it is an operand, and `+=` on the result must not change that
-        return Traced(tape, value.index, value.size, result)
+        return value_of(tape, value.index, value.size, result)
     value.dtype = result
     return value
 
@@ -242,7 +251,7 @@ class _Recording(NamedTuple):
     """What `apply` did to a tape, and the value that it gave."""
 
     steps: list[Step]
-    value: tuple[int, int, np.dtype]  # its index, size and dtype
+    value: tuple[Any, ...]  # its fields, less the tape
 
 
 def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], Traced]:
@@ -252,13 +261,13 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], 
     def operator(x: Traced, other: Any) -> Traced:
         tape, kind = x.tape, type(other)
         if kind is Traced and other.tape is tape:
-            second: Any = other.index, other.type, other.uses, other.size, other.dtype
+            second: Any = astuple(other)[1:]
         elif kind is int or kind is float:
             second = other if kind is int else ("float", is_extreme(other))  # a float's value is only an argument
         else:
             second = None
         first_new = len(tape.steps)
-        key = first_new, tape.words, x.index, x.type, x.uses, x.size, x.dtype, second
+        key = first_new, tape.words, astuple(x)[1:], second
         if recording := None if tape.is_extension else recordings.get(key):
             tape.steps += recording.steps
             if kind is not Traced:
@@ -268,7 +277,7 @@ def _operator(name: str, is_reflected: bool = False) -> Callable[[Traced, Any], 
         if second is not None and not tape.is_extension and first_new < _MAX_RECORDED_STEPS:
             if len(recordings) >= _MAX_RECORDINGS:
                 recordings.clear()
-            recordings[key] = _Recording(tape.steps[first_new:], (value.index, value.size, value.dtype))
+            recordings[key] = _Recording(tape.steps[first_new:], astuple(value)[1:])
         return value
 
     return operator

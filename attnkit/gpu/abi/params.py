@@ -70,8 +70,8 @@ class Arguments:
         """Gives whether the `alignment` may have changed. The operands must have been through `staging.readable`."""
         p = self.p
         p.lse = 0 if operands.lse is None else operands.lse.data.ptr
-        p.row_max = 0 if operands.row_max is None else operands.row_max.data.ptr
-        p.row_sum = 0 if operands.row_sum is None else operands.row_sum.data.ptr
+        if operands.row_max is not None or p.row_max:  # the two come together
+            p.row_max, p.row_sum = pointer(operands.row_max), pointer(operands.row_sum)
         if problem.has_per_sequence_arrays:
             self._sides.point_at(operands)
         if problem.page_size:

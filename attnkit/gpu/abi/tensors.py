@@ -45,14 +45,17 @@ class TensorArgument:
         self.field, self._broadcasts = Tensor() if field is None else field, broadcasts
         self.alignment, self.suits_tma = WIDEST, True  # an alignment of 0 means that not even the elements are aligned
         self._layout: tuple[Any, ...] = ()
-        self._maps: dict[int, tuple[TensorMap, tuple[Any, ...]]] = {}  # by the box's rows, with the layout they have
+        # Both by the box's rows: the maps that describe the present layout, and all that have been made.
+        self._encoded: dict[int, TensorMap] = {}
+        self._maps: dict[int, TensorMap] = {}
 
     def point_at(self, array: Array) -> bool:
         """Gives whether the layout has changed. The dtype must be the same each time."""
         self.field.data = address = array.data.ptr
         if (layout := (array.shape, array.strides, address % WIDEST)) == self._layout:
             return False
-        self._layout, field, size = (), self.field, array.itemsize  # so that an interrupted change is made again
+        self._layout, self._encoded = (), {}  # so that an interrupted change is made again
+        field, size = self.field, array.itemsize
         (batch, heads, rows, columns), (batch_stride, head_stride, row_stride, column_stride), _ = layout
         if self._broadcasts:
             batch_stride, head_stride, row_stride, column_stride = broadcast_strides(array)
@@ -80,13 +83,13 @@ class TensorArgument:
 
     def tensor_map(self, box_rows: int) -> Any:
         """A map for copies of `box_rows` rows of 128 bytes. What lies outside the array reads as 0."""
-        found, layout = self._maps.get(box_rows) or (launch.new_tensor_map(), None)
-        if layout is self._layout:
+        if found := self._encoded.get(box_rows):
             found.replace_address(self.field.data)
-        else:
-            box = _SWIZZLE_BYTES // self._dtype.itemsize, box_rows, 1, 1
-            found.encode(FORMATS[self._dtype].tma_type, self.field.data, self._sizes, self._steps, box)
-            self._maps[box_rows] = found, self._layout
+            return found.data
+        found = self._maps.get(box_rows) or self._maps.setdefault(box_rows, launch.new_tensor_map())
+        box = _SWIZZLE_BYTES // self._dtype.itemsize, box_rows, 1, 1
+        found.encode(FORMATS[self._dtype].tma_type, self.field.data, self._sizes, self._steps, box)
+        self._encoded[box_rows] = found
         return found.data
 
 

@@ -34,19 +34,24 @@ def as_array(tensor: Tensor) -> Array:
         raise TypeError(f"attnkit takes no tensor of {tensor.dtype}; its floats are {', '.join(DTYPES)}")
     if tensor.is_neg() or tensor._is_zerotensor():  # its memory does not hold its values
         tensor = tensor.clone()
-    if tensor.is_cpu:
-        plain = tensor.detach()
-        return plain.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else plain.numpy()
     if not tensor.is_cuda:
-        raise ValueError(f"a tensor must be on the CPU or a CUDA GPU; this one is on {tensor.device}")
-    cupy = cuda_runtime.cupy()
+        return _on_host(tensor, dtype)
+    cupy = cuda_runtime.real_cupy()
+    cuda = cupy.cuda
     if tensor.is_contiguous():  # the usual case has no time to spare
-        memory = cupy.cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
-        return cupy.ndarray(tuple(tensor.shape), dtype, cupy.cuda.MemoryPointer(memory, 0))
+        memory = cuda.UnownedMemory(tensor.data_ptr(), tensor.nbytes, tensor, tensor.get_device())
+        return cupy.ndarray(tuple(tensor.shape), dtype, cuda.MemoryPointer(memory, 0))
     storage, size = tensor.untyped_storage(), dtype.itemsize
-    memory = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), tensor, tensor.get_device())
-    pointer = cupy.cuda.MemoryPointer(memory, tensor.storage_offset() * size)
+    memory = cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), tensor, tensor.get_device())
+    pointer = cuda.MemoryPointer(memory, tensor.storage_offset() * size)
     return cupy.ndarray(tuple(tensor.shape), dtype, pointer, tuple([stride * size for stride in tensor.stride()]))
+
+
+def _on_host(tensor: Tensor, dtype: Any) -> Array:
+    if not tensor.is_cpu:
+        raise ValueError(f"a tensor must be on the CPU or a CUDA GPU; this one is on {tensor.device}")
+    plain = tensor.detach()
+    return plain.view(torch.int16).numpy().view(dtype) if dtype == BFLOAT16 else plain.numpy()
 
 
 def running_beside(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
