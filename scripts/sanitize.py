@@ -28,6 +28,7 @@ SHAPES = [
 MANY_HEADS = [Shape(3, 100, 20, 9, 140, 64, 64), Shape(3, 100, 20, 9, 140, 20, 100)]
 WITH_VARIANTS = [Shape(2, 40, 2, 193, 258, 64, 64), Shape(2, 2, 1, 193, 257, 20, 100)]
 DECODED = Shape(2, 10, 2, 7, 1100, 40, 72)
+WIDE = [Shape(1, 2, 1, 150, 201, 512, 512), Shape(2, 2, 1, 70, 130, 576, 300), Shape(2, 10, 2, 7, 1100, 576, 512)]
 CACHES: list[Any] = [((64, 64), {}), ((20, 100), {"page_size": 5}), ((33, 7), {"quantized": True})]
 MODELS = [("float16", 328, 33), ("float16", 50, 1), ("float32", 50, 3)]
 TABLE = attnkit.table(np.random.default_rng(0).standard_normal((1, 9)))
@@ -132,6 +133,7 @@ def main() -> None:
         cases += [(stage, dtype, shape, *variant) for shape in shapes for variant in variants(shape)]
     cases += [(stage, dtype, DECODED, False, {}) for stage, dtype in kernels if stage.takes_variants]
     cases += [(stage, "float16", DECODED, *variant) for stage in stages[2:4] for variant in variants(DECODED)]
+    cases += [(stage, "float16", shape, False, {"causal": True}) for stage in stages[3:] for shape in WIDE]
     if stages[-1].name == "gpu.hopper":
         hopper.ONE_PASS_LENGTH = {False: 1, True: 1}
         one_pass = attnkit.stage("gpu.hopper", atomics=1)

@@ -58,6 +58,13 @@ def test_the_example_learns_to_copy(device):
     assert printed.endswith("3 places back")
 
 
+@both_devices
+def test_the_two_forms_of_latent_attention_agree(device):
+    path, flags = str(ROOT / "examples" / "latent_attention.py"), ["--gpu"] * (device == "gpu")
+    printed = run_python(f"import runpy, sys; sys.argv += {flags}; runpy.run_path({path!r})")
+    assert float(printed.split()[-1].rstrip(".")) < (1e-5 if device == "cpu" else 2e-2)
+
+
 def test_the_readmes_table_is_that_of_the_saved_results():
     table = runpy.run_path(str(ROOT / "scripts" / "readme.py"))["table"](lab.load(ROOT / "docs" / "ladder.json"))
     assert table in (ROOT / "README.md").read_text("utf-8")

@@ -35,6 +35,13 @@ DECODERS = {
     "gpt_neox": {},
     "opt": {"ffn_dim": 32},
 }
+WIDE = {
+    "gemma4_text": WINDOWED
+    | {"global_head_dim": 512, "vocab_size_per_layer_input": 99, "hidden_size_per_layer_input": 8}
+    | {"initializer_range": 0.02},
+    "deepseek_v4": {"head_dim": 512, "q_lora_rank": 16, "o_lora_rank": 8, "o_groups": 2, "sliding_window": 8}
+    | {"n_routed_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8, "index_n_heads": 2},
+}
 ENCODERS = {"bert": {}, "roberta": {}, "distilbert": {}, "modernbert": {"local_attention": 6}}
 TWO_SIDED = {
     "t5": {"d_kv": 16, "d_ff": 32, "num_decoder_layers": 2, "decoder_start_token_id": 0},
@@ -93,6 +100,14 @@ def test_a_decoder_with_padding_and_with_packing(family):
     assert_like_eager(pair, inputs, inputs["attention_mask"])
     positions = torch.cat([torch.arange(length) for length in (9, 1, 11)])[None]
     assert_like_eager(pair, {"input_ids": inputs["input_ids"], "position_ids": positions, "use_cache": False})
+
+
+@pytest.mark.parametrize("family", WIDE)
+def test_a_model_with_heads_of_512(family):
+    pair, inputs = models(family, **WIDE[family]), padded()
+    assert_like_eager(pair, inputs, inputs["attention_mask"])
+    found, wanted = (model.generate(inputs["input_ids"][:1], max_new_tokens=4) for model in pair)
+    assert torch.equal(found, wanted)
 
 
 @pytest.mark.usefixtures("no_dense_mask")
