@@ -1,6 +1,7 @@
 """Time a training step in transformers with attnkit, beside the built-in backends.
 
 The models have random weights and no embeddings: four layers of Llama 3 8B, and the attention of four of gpt-oss-20b.
+The first run takes minutes, while FlexAttention compiles.
 """
 
 import argparse
@@ -55,9 +56,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for name, default in (("seq_len", 16384), ("layers", 4), ("num_runs", 5)):
         parser.add_argument(f"--{name}", type=int, default=default)
-    flags, console, rows = parser.parse_args(), display.plain_console(width=120), []
+    flags, console = parser.parse_args(), display.plain_console(width=120)
     register()
     torch.set_default_device("cuda" if torch.cuda.is_available() else "cpu")
+    console.print(torch.cuda.get_device_name() if torch.cuda.is_available() else "On the CPU")
     for family, (_, rivals, target) in MODELS.items():
         model, times = build(family, flags.layers), {name: list[float]() for name in ("attnkit", *rivals)}
         for name in rivals:
@@ -71,10 +73,9 @@ def main() -> None:
             for name, seconds in times.items():
                 seconds.append(step_seconds(model, name, flags.seq_len))
         ours, *theirs = medians = [*map(statistics.median, times.values())]
-        rows += [[family, name, display.digits(1e3 * x), "", ""] for name, x in zip(times, medians, strict=True)]
-        rows[-len(times)][3:] = f"{min(theirs) / ours:.2f}x" if theirs else "-", f"{target}x"
-    console.print(torch.cuda.get_device_name() if torch.cuda.is_available() else "On the CPU")
-    console.print(display.table(["model", "backend", "ms", "over the best", "GPU target"], rows))
+        rows = [[name, display.digits(1e3 * x), "", ""] for name, x in zip(times, medians, strict=True)]
+        rows[0][2:] = f"{min(theirs) / ours:.2f}x" if theirs else "-", f"{target}x"
+        console.print(display.table([family, "ms", "over the best", "GPU target"], rows))
 
 
 if __name__ == "__main__":

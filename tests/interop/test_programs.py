@@ -62,4 +62,4 @@ def test_the_training_step(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["", "--seq_len", "40", "--layers", "2", "--num_runs", "1"])
     monkeypatch.setattr(torch, "set_default_device", lambda device: None)
     script["main"]()
-    assert re.findall(r"(\w+) +attnkit +[\d.,]+ +[\d.]+x", capsys.readouterr().out) == ["llama", "gpt_oss"]
+    assert re.findall(r"(\w+) +ms .*\n-+\nattnkit +[\d.,]+ +[\d.]+x", capsys.readouterr().out) == ["llama", "gpt_oss"]

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from support.asserts import (
     assert_accurate,
     assert_accurate_gradients,
@@ -15,7 +16,9 @@ from support.inputs import VIEWS, host, on, paged
 from support.params import BF16, F16, F32, on_kernels
 
 import attnkit
+from attnkit.arguments.call import check_call
 from attnkit.device import launch
+from attnkit.dispatch import plans
 from attnkit.verify import accuracy
 from attnkit.verify.cases import VARIANTS, Shape
 
@@ -140,6 +143,17 @@ def test_with_huge_scores_the_top_key_takes_all_of_the_gradient(stage, dtype, cl
     wanted = np.zeros((130, 512))
     np.add.at(wanted, (q[0, 0].astype(float) @ k[0, 0].astype(float).T).argmax(1), host(d_out)[0, 0])
     np.testing.assert_allclose(found["v"][0, 0], wanted, rtol=2e-3, atol=2e-3, equal_nan=False)
+
+
+@on_tensor_cores
+def test_a_partial_result_in_float32(stage, dtype):
+    """As a task on Dask asks for it."""
+    require(stage)
+    inputs = on("gpu", *WIDE.random_inputs(dtype))
+    call, (out,) = check_call(*inputs), on("gpu", np.full(inputs[0].shape, np.nan, F32))
+    problem = replace(call.problem, out_dtype=F32)
+    plans.find(stage, problem).forward(problem, replace(call.operands, out=out))
+    assert_same_bits(host(out).astype(dtype), assert_accurate(stage, *inputs)[0])
 
 
 @pytest.mark.slow
