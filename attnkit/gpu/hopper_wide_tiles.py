@@ -21,7 +21,7 @@ def forward_tiles(problem: Problem, v_in_k: bool, decodes: bool) -> dict[str, in
     stages = _stages(dim - held, key_columns, value_chunks, weight_stages=2)
     # If v lies in k, a late accumulator holds one block's chunks while the scorer reads the next's, and a third loads.
     has_room = not v_in_k or stages["value_stages"] > 2 * ceil_div(value_chunks, 2)
-    late, prefetched = 2 if has_room else 0, 2 if decodes and v_in_k else 0
+    late, prefetched = 2 if has_room else 0, int(decodes and v_in_k and problem.group > BLOCK // 2)
     return {"dim": dim, "held": held, **stages, "late_accumulators": late, "prefetch_blocks": prefetched}
 
 
