@@ -6,7 +6,7 @@ It works forwards, one input at a time. So a branch of `np.where` that is not ch
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,20 @@ from attnkit.device.structs import constant
 from attnkit.utils.once import once
 from attnkit.variants import tracer
 from attnkit.variants.lowering import Code, lower
-from attnkit.variants.tape import FLOAT32, INT32, Tape
+from attnkit.variants.tape import FLOAT32, INT32, SCORE, Tape
 from attnkit.variants.variant import Variant
 
 MAX_SOURCES = constant("backward/arguments.cuh", "MAX_SOURCES")
 BIAS = -1  # stands for the bias among the words that hold arrays' addresses
 _ONE = 1.0  # a slope that is known to be 1 takes no step. One that is known to be 0 is None.
+
+
+class _Quotient(NamedTuple):
+    """A slope whose denominator may be subnormal. It would then overflow, where its product with the next does not."""
+
+    numerator: Any
+    denominator: Any
+
 
 # The slope of y = op(a, b) by each operand.
 _SLOPES: dict[str, tuple[Callable[..., Any], ...]] = {
@@ -27,7 +35,7 @@ _SLOPES: dict[str, tuple[Callable[..., Any], ...]] = {
     "add": (lambda y, a, b: _ONE, lambda y, a, b: _ONE),
     "subtract": (lambda y, a, b: _ONE, lambda y, a, b: tracer.lift(y.tape, -1.0, floats=y.type)),
     "multiply": (lambda y, a, b: b, lambda y, a, b: a),
-    "divide": (lambda y, a, b: 1.0 / b, lambda y, a, b: -y / b),
+    "divide": (lambda y, a, b: _Quotient(_ONE, b), lambda y, a, b: _Quotient(-y, b)),
     "fmod": (lambda y, a, b: _ONE, lambda y, a, b: (y - a) / b),
     "power": (
         lambda y, a, b: np.where(b == 0, 0.0, b * a ** (b - 1.0)),
@@ -37,9 +45,9 @@ _SLOPES: dict[str, tuple[Callable[..., Any], ...]] = {
     "exp": (lambda y, a: y,),
     "exp2": (lambda y, a: math.log(2) * y,),
     "expm1": (lambda y, a: y + 1.0,),
-    "log": (lambda y, a: 1.0 / a,),
-    "log2": (lambda y, a: math.log2(math.e) / a,),
-    "log10": (lambda y, a: math.log10(math.e) / a,),
+    "log": (lambda y, a: _Quotient(_ONE, a),),
+    "log2": (lambda y, a: _Quotient(math.log2(math.e), a),),
+    "log10": (lambda y, a: _Quotient(math.log10(math.e), a),),
     "log1p": (lambda y, a: 1.0 / (a + 1.0),),
     "sqrt": (lambda y, a: 0.5 / y,),
     "tanh": (lambda y, a: 1.0 - y * y,),
@@ -120,9 +128,18 @@ def _chain(op: str, values: list[Any], inner: list[Any]) -> Any:
     terms = []
     for rule, slope in zip(_SLOPES.get(op, ()), inner, strict=False):  # floor and its like have no slope
         if slope is not None:
-            outer = rule(*values)
-            term = outer if slope is _ONE else slope if outer is _ONE else outer * slope
+            term = _product(rule(*values), slope)
             terms.append(np.where(slope == 0, 0.0, term) if op in _STEEP and slope is not _ONE else term)
     if len(terms) == 2:
         return _as_value(tape, terms[0], kind) + terms[1]
     return terms[0] if terms else None
+
+
+def _product(outer: Any, inner: Any) -> Any:
+    if isinstance(outer, _Quotient):
+        numerator, denominator = outer
+        if inner is not _ONE and denominator.uses & SCORE:
+            outer, inner = numerator, inner / denominator
+        else:  # a quotient that no score enters is computed once for many
+            outer = numerator / denominator
+    return outer if inner is _ONE else inner if outer is _ONE else outer * inner

@@ -5,11 +5,13 @@ import pickle
 import numpy as np
 import pytest
 import scipy
-from support.asserts import assert_accurate, assert_accurate_gradients
+from support.asserts import assert_accurate, assert_accurate_gradients, interpret
+from support.inputs import problem
 from support.params import F32, F64, needs_nvrtc, on_kernels
 
 import attnkit
 from attnkit import gallery, lab
+from attnkit.variants import derivative
 from attnkit.verify.cases import Shape
 
 SHAPE = Shape(2, 2, 1, 70, 90, 16, 16)
@@ -49,6 +51,21 @@ def test_scores_and_their_gradients(stage, dtype, name):
     assert_accurate_gradients(stage, *SHAPE.random_inputs(dtype), score_mod=SCORES[name])
 
 
+@pytest.mark.parametrize(
+    ("function", "slope"),
+    [
+        (lambda s: np.log(np.exp(s)), 1),
+        (lambda s: np.log2(np.exp(s)), np.log2(np.e)),
+        (lambda s: np.log10(np.exp(s)), np.log10(np.e)),
+        (lambda s: np.exp(s) / (np.exp(s) + np.exp(s)), 0),
+    ],
+)
+def test_slopes_through_a_subnormal_number(function, slope):
+    variant = problem(F32, 4, score_mod=lambda s, *_: function(s)).variant
+    code = derivative.derive(variant, frozenset(), F32).slope
+    np.testing.assert_allclose(interpret(code, (), score=np.float32(-90))[1], slope, atol=1e-4, equal_nan=False)
+
+
 @every_device
 @pytest.mark.parametrize("name", MASKS)
 def test_masks(stage, dtype, name):
@@ -57,7 +74,7 @@ def test_masks(stage, dtype, name):
 
 @needs_nvrtc
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["erf", "vecdot", "logaddexp"])
+@pytest.mark.parametrize("name", ["erf", "vecdot", "logaddexp", "sigmoid"])
 def test_them_in_the_emulator(name):
     with lab.emulator():
         options = {"score_mod": SCORES[name], "mask_mod": MASKS["any"]}
