@@ -1,16 +1,18 @@
 """Time a training step in transformers with attnkit, beside the built-in backends.
 
 The models have random weights and no embeddings: four layers of Llama 3 8B, and the attention of four of gpt-oss-20b.
-The first run takes minutes, while FlexAttention compiles.
+FlexAttention's block masks are built once, outside the timing.
 """
 
 import argparse
+import functools
 import statistics
 import time
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention.flex_attention import create_block_mask
 
 from attnkit.interop.transformers import register
 from attnkit.utils import display
@@ -39,15 +41,29 @@ def build(family: str, layers: int) -> Any:
     return model
 
 
+@functools.cache
+def block_masks(length: int, window: int) -> dict[str, Any]:
+    """For each type of layer. transformers would build them at each step, with code that takes minutes to compile."""
+    functions = {
+        "full_attention": lambda b, h, q, kv: kv <= q,
+        "sliding_attention": lambda b, h, q, kv: (kv <= q) & (q - kv < window),
+    }
+    sizes = None, None, length, length
+    return {
+        name: create_block_mask(each, *sizes, device=torch.get_default_device()) for name, each in functions.items()
+    }
+
+
 def step_seconds(model: Any, backend: str, length: int) -> float:
     """One forward and backward pass on new inputs."""
     model.set_attn_implementation(backend)
     model.zero_grad()
     inputs = torch.randn(1, length, model.config.hidden_size, dtype=torch.bfloat16, requires_grad=True)
+    masks = block_masks(length, model.config.sliding_window) if backend == "flex_attention" else None
     synchronize = torch.cuda.synchronize if inputs.is_cuda else lambda: None
     synchronize()
     start = time.perf_counter()
-    model(inputs_embeds=inputs).last_hidden_state.sum().backward()
+    model(inputs_embeds=inputs, attention_mask=masks).last_hidden_state.sum().backward()
     synchronize()
     return time.perf_counter() - start
 
