@@ -74,7 +74,10 @@ class Decode(GpuKernel):
         shares_bytes = _SHARE_BYTES * (problem.sequences + 1)
         partials = plan.max_items * plan.slot_rows * (problem.v_dim + 2) if plan.merges else 0
         per_head = min(ceil_div(problem.batch * problem.q_len, problem.sequences), _MAX_MERGE_BLOCKS_PER_HEAD)
-        merging = problem.sequences * problem.heads * per_head, split_kv.merge_warps(problem, gpu) * WARP, per_head
+        heads = split_kv.merged_heads(problem, gpu)
+        merge_blocks, warps = problem.sequences * problem.heads // heads * per_head, split_kv.merge_warps(problem, gpu)
+        merging = merge_blocks, warps * WARP, per_head, heads
+        blocks = round_up(blocks, functions[-2].macros.get("CLUSTER", 1))
         return problem, blocks, plan, shares_bytes, shares_bytes + partials * problem.acc_dtype.itemsize, merging
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
@@ -85,8 +88,8 @@ class Decode(GpuKernel):
             plan_splits(1, p=arguments.p, plan=plan)
         decode(blocks, p=arguments.p, plan=plan, **self.further_arguments(decode, problem, arguments))
         if plan.merges:
-            merge_blocks, threads, per_head = merging
-            merge(merge_blocks, threads, p=arguments.p, plan=plan, blocks_per_head=per_head)
+            merge_blocks, threads, per_head, heads = merging
+            merge(merge_blocks, threads, p=arguments.p, plan=plan, blocks_per_head=per_head, heads_per_block=heads)
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
         gpu = cuda_runtime.current_gpu()

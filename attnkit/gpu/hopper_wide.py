@@ -22,8 +22,12 @@ from attnkit.utils.sizes import round_up
 _THREADS = 512
 
 
+def _uses_tma(problem: Problem, alignment: Alignment) -> bool:
+    return hopper.can_use_tma(problem, alignment) and not problem.quantized
+
+
 def _program(problem: Problem, file: str, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
-    macros |= {"uses_tma": hopper.can_use_tma(problem, alignment) and not problem.quantized}
+    macros = {"uses_tma": _uses_tma(problem, alignment), "evict_first": False, **macros}
     return program_for(problem, file, gpu.own_architecture, wgmma.header(problem.dtype, BLOCK, CHUNK), **macros)
 
 
@@ -69,7 +73,10 @@ class Decode(decode.Decode):
     def program(self, problem: Problem, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
         macros |= forward_macros(problem, alignment)
         macros |= forward_tiles(problem, macros["v_in_k"], decodes=True)
-        return _program(problem, self.file, gpu, alignment, **macros, cluster=1)
+        # With whole pairs of tiles for each query, the two work items of a cluster have the same keys.
+        cluster = 2 if problem.group % (2 * BLOCK) == 0 and _uses_tma(problem, alignment) else 1
+        macros |= {"cluster": cluster, "evict_first": problem.group <= cluster * BLOCK}
+        return _program(problem, self.file, gpu, alignment, **macros)
 
     def further_arguments(self, function: Function, problem: Problem, arguments: Arguments) -> dict[str, Any]:
         k_map, v_map = _maps(function, hopper.box_rows(problem, BLOCK), arguments.k, arguments.v)

@@ -1,5 +1,6 @@
 """Whether to decode on the GPU, and how to split the keys. All of it is a pure function of the problem and the card."""
 
+import math
 from typing import Any, NamedTuple
 
 from attnkit.core.kernel import Decoded
@@ -39,11 +40,16 @@ def needs_plan_kernel(problem: Problem) -> bool:
     return bool(problem.ragged or (problem.variant and problem.variant.hooks.visible))
 
 
+def merged_heads(problem: Problem, gpu: Gpu) -> int:
+    """For each block. On wide heads few blocks fit a multiprocessor, and many would take long even to find no work."""
+    return math.gcd(problem.heads, 8) if problem.v_dim > 256 and problem.rows > 16 * gpu.multiprocessors else 1
+
+
 def merge_warps(problem: Problem, gpu: Gpu) -> int:
     """One row may have all the splits, but many warps for each of many rows would stand in each other's way."""
     if problem.deterministic:
         return _INVARIANT_MERGE_WARPS
-    return min(MAX_MERGE_WARPS, 16 * gpu.multiprocessors // problem.rows or 1)
+    return min(MAX_MERGE_WARPS, 16 * gpu.multiprocessors * merged_heads(problem, gpu) // problem.rows or 1)
 
 
 def splits(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[int, Any]:

@@ -174,7 +174,8 @@ def test_hopper_across_many_work_items(dim):
         (F16, 64, "gpu.hopper", []),
         (F32, 64, "gpu.mma", ["gpu.hopper"]),
         (F64, 64, "gpu.flash", ["gpu.hopper", "gpu.mma"]),
-        (F16, 257, "gpu.flash", ["gpu.hopper", "gpu.mma"]),
+        (F16, 257, "gpu.hopper", []),
+        (F32, 257, "gpu.flash", ["gpu.hopper", "gpu.mma"]),
     ],
 )
 def test_the_default_is_the_fastest_stage_that_fits(dtype, dim, wanted, passed_over):

@@ -101,10 +101,10 @@ def test_packed_sequences(stage, dtype):
 
 
 @on_tensor_cores
-@pytest.mark.parametrize("page_size", [5, 16, 64])
-def test_pages_give_the_bits_of_plain_arrays(stage, dtype, page_size):
-    q, k, _ = Shape(3, 16, 1, 40, 1100, 576, 512).random_inputs(dtype)
-    options = {"kv_lengths": [1100, 0, 129], "q_lengths": [2, 1, 40], "causal": True, "deterministic": True}
+@pytest.mark.parametrize(("page_size", "heads", "q_len"), [(5, 16, 40), (16, 16, 40), (16, 128, 3), (64, 128, 3)])
+def test_pages_give_the_bits_of_plain_arrays(stage, dtype, page_size, heads, q_len):
+    q, k, _ = Shape(3, heads, 1, q_len, 2100, 576, 512).random_inputs(dtype)
+    options = {"kv_lengths": [2100, 0, 129], "q_lengths": [2, 1, q_len], "causal": True, "deterministic": True}
     pool, _, table = paged(k, k, options["kv_lengths"], page_size)
     require(stage)
     (pool,) = on("gpu", pool)
@@ -159,8 +159,10 @@ def test_a_partial_result_in_float32(stage, dtype):
 @pytest.mark.slow
 @on_tensor_cores
 def test_more_work_items_than_multiprocessors(stage, dtype):
-    assert_accurate(stage, *latent(stage, Shape(300, 70, 1, 1, 200, 576, 512), dtype), kv_lengths=np.arange(300) % 201)
-    inputs = Shape(3, 8, 2, 1100, 1100, 512, 512).random_inputs(dtype)
+    for heads in (70, 128):  # on Hopper, the second runs in clusters
+        inputs = latent(stage, Shape(100, heads, 1, 1, 200, 576, 512), dtype)
+        assert_accurate(stage, *inputs, kv_lengths=np.arange(100) * 2)
+    inputs = Shape(6, 8, 2, 330, 330, 512, 512).random_inputs(dtype)
     assert_accurate(stage, *inputs, causal=True)
     assert_accurate_gradients(stage, *inputs, causal=True)
 

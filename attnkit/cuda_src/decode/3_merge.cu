@@ -59,22 +59,24 @@ INLINE void merge_row(const Params& p, const Plan& plan, const SplitKv& split_kv
   write_row(p, item, query, largest, sum_across<WARP>(lane() < warps ? shared.row_sum[lane()] : 0), total, blockDim.x);
 }
 
-// Each head of each sequence has `blocks_per_head` blocks.
-extern "C" __global__ __launch_bounds__(MAX_WARPS* WARP) void merge_splits(const Params p, const Plan plan,
-                                                                           const u32 blocks_per_head) {
+// Each group of `heads_per_block` heads of each sequence has `blocks_per_head` blocks.
+extern "C" __global__ __launch_bounds__(MAX_WARPS* WARP) void merge_splits(
+    const Params p, const Plan plan, const u32 blocks_per_head, const u32 heads_per_block) {
   // The plan and the lengths were final before this kernel could start. The fence drops any older copy of them in L1.
   __threadfence();
   // Let only a planning kernel start early. A decoding kernel's blocks would crowd onto the first free multiprocessors.
   if (IS_PLANNED) ptx::griddepcontrol_launch_dependents();
-  const u32 head_index = blockIdx.x / blocks_per_head, index = head_index / p.heads;
+  const u32 head_index = blockIdx.x / blocks_per_head * heads_per_block, index = head_index / p.heads;
   const Sequence sequence(p, index);
   WorkItem item(p, sequence, 0, sequence.q_length(p));
   item.move_by(head_index % p.heads);
-  item.kv_head = item.head / p.group;
   const SplitKv split_kv = plan.split_kv_of(p, index);
   const int first = split_kv.splits == 1 ? item.q_end : 0, end = sequence.is_decoded(p) ? item.q_padded_length(p) : 0;
-  for (int query = first + blockIdx.x % blocks_per_head; query < end; query += blocks_per_head)
-    merge_row(p, plan, split_kv, sequence, item, query);
+  NO_UNROLL for (int i = 0; i < heads_per_block && first < end; ++i, item.move_by(1)) {
+    item.kv_head = item.head / p.group;
+    for (int query = first + blockIdx.x % blocks_per_head; query < end; query += blocks_per_head)
+      merge_row(p, plan, split_kv, sequence, item, query);
+  }
   // Even with nothing to merge, this kernel must not end before the previous one, since the next waits only for this.
   if (blockIdx.x == 0) ptx::griddepcontrol_wait();
 }

@@ -29,7 +29,7 @@ INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const K
     loader.load_values(V_IN_K ? k : v, range, block.first);
     // A decoder's keys come from main memory, whose latency is more than the pipelines can cover.
     if (const int ahead = block.first + PREFETCH_BLOCKS * BLOCK; PREFETCH_BLOCKS && warp_index() == 0)
-      if (ahead + BLOCK <= item.kv_end) prefetch_block(item.k(p), ahead, p.dim);
+      if (ahead + BLOCK <= item.kv_end && blockIdx.x % CLUSTER == 0) prefetch_block(item.k(p), ahead, p.dim);
   }
 }
 
