@@ -45,7 +45,7 @@ class Forward(GpuKernel):
         macros = forward_macros(problem, alignment)
         has_pairs = alignment.suits_tma and not (problem.ragged or self.edit) and problem.q_len > BLOCK
         cluster = 2 if has_pairs and not macros["v_in_k"] else 1
-        macros |= forward_tiles(problem, bool(macros["v_in_k"]), decodes=False)
+        macros |= forward_tiles(problem, bool(macros["v_in_k"]))
         macros |= {"cluster": cluster, "block_q": cluster * BLOCK, "block_kv": BLOCK}
         program = _program(problem, "forward/5_hopper_wide.cu", gpu, alignment, **macros)
         return [self.function(program, "hopper_wide_forward", _THREADS)]
@@ -72,10 +72,14 @@ class Decode(decode.Decode):
 
     def program(self, problem: Problem, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
         macros |= forward_macros(problem, alignment)
-        macros |= forward_tiles(problem, macros["v_in_k"], decodes=True)
+        macros |= forward_tiles(problem, macros["v_in_k"])
         # With whole pairs of tiles for each query, the two work items of a cluster have the same keys.
         cluster = 2 if problem.group % (2 * BLOCK) == 0 and _uses_tma(problem, alignment) else 1
-        macros |= {"cluster": cluster, "evict_first": problem.group <= cluster * BLOCK}
+        macros |= {"cluster": cluster}
+        # Late accumulators leave too little room for loads from main memory, unless those are prefetched. That pays
+        # only in a cluster, where arithmetic is the limit.
+        if macros["v_in_k"]:
+            macros |= {"prefetch_blocks": 1} if cluster > 1 else {"late_accumulators": 0}
         return _program(problem, self.file, gpu, alignment, **macros)
 
     def further_arguments(self, function: Function, problem: Problem, arguments: Arguments) -> dict[str, Any]:

@@ -12,7 +12,7 @@ _COLUMNS = 224 * 1024 // (2 * BLOCK)  # of 64 rows, in shared memory. That leave
 _MAX_STAGES = 6
 
 
-def forward_tiles(problem: Problem, v_in_k: bool, decodes: bool) -> dict[str, int]:
+def forward_tiles(problem: Problem, v_in_k: bool) -> dict[str, int]:
     dim, value_chunks = round_up(problem.dim, _PANEL), _value_chunks(problem.v_dim)
     variant = problem.variant
     needs_registers = variant and (variant.hooks.score or variant.hooks.kept or variant.has_mask)
@@ -21,8 +21,7 @@ def forward_tiles(problem: Problem, v_in_k: bool, decodes: bool) -> dict[str, in
     stages = _stages(dim - held, key_columns, value_chunks, weight_stages=2)
     # If v lies in k, a late accumulator holds one block's chunks while the scorer reads the next's, and a third loads.
     has_room = not v_in_k or stages["value_stages"] > 2 * ceil_div(value_chunks, 2)
-    late, prefetched = 2 if has_room else 0, int(decodes and v_in_k and problem.group > BLOCK // 2)
-    return {"dim": dim, "held": held, **stages, "late_accumulators": late, "prefetch_blocks": prefetched}
+    return {"dim": dim, "held": held, **stages, "late_accumulators": 2 if has_room else 0, "prefetch_blocks": 0}
 
 
 def backward_tiles(problem: Problem, gradients: Pass, v_in_k: bool) -> dict[str, int]:
