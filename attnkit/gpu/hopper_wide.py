@@ -27,7 +27,7 @@ def _uses_tma(problem: Problem, alignment: Alignment) -> bool:
 
 
 def _program(problem: Problem, file: str, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
-    macros = {"uses_tma": _uses_tma(problem, alignment), "evict_first": False, **macros}
+    macros |= {"uses_tma": _uses_tma(problem, alignment)}
     return program_for(problem, file, gpu.own_architecture, wgmma.header(problem.dtype, BLOCK, CHUNK), **macros)
 
 

@@ -32,26 +32,6 @@ INLINE void tma_load_multicast(void* target, const TensorMap& map, int column, i
         : "memory");
 }
 
-// The same with an optional hint, for data that is read only once: the L2 cache evicts it first.
-template <int Blocks, bool EvictFirst>
-INLINE void tma_load_with_hint(void* target, const TensorMap& map, int column, int row, int head, int batch,
-                               Mbarrier& full) {
-  if constexpr (!EvictFirst) {
-    tma_load_multicast<Blocks>(target, map, column, row, head, batch, full);
-  } else {
-    u64 policy;
-    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
-#define TMA_LOAD(modifiers, operands)                                                                              \
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" modifiers             \
-               " [%0], [%1, {%2, %3, %4, %5}], [%6], " operands ";" ::"r"(cvta_shared(target)), "l"(&map),         \
-               "r"(column), "r"(row), "r"(head), "r"(batch), "r"(cvta_shared(&full)), "h"(u16((1 << Blocks) - 1)), \
-               "l"(policy) : "memory")
-    if constexpr (Blocks == 1) TMA_LOAD(".L2::cache_hint", "%8");
-    else TMA_LOAD(".multicast::cluster.L2::cache_hint", "%7, %8");
-#undef TMA_LOAD
-  }
-}
-
 // Starts to store a box to a matrix. Whatever lies past the matrix's edges is dropped.
 INLINE void tma_store(const TensorMap& map, int column, int row, const void* source) {
   asm volatile(

@@ -1,6 +1,5 @@
 // Wide heads on Hopper: the loader. Each pipeline has a warp of its own, so none waits when another's is full.
-// Macros: USES_TMA, false for the arrays and page sizes that TMA refuses, and for 8-bit caches; EVICT_FIRST, true if no
-// other block will read the same rows.
+// Macro: USES_TMA, false for the arrays and page sizes that TMA refuses, and for 8-bit caches.
 #pragma once
 #include "hopper/loaders.cuh"
 #include "ptx/pdl.cuh"
@@ -54,8 +53,8 @@ INLINE void load_chunks(Pipeline& pipeline, const SourceOf<Array>& source, RowRa
       // In a cluster, each block loads its share of the panels for both.
       if (down < BLOCK)
         for (int panel = blockIdx.x % CLUSTER; panel < chunk.PANELS; panel += CLUSTER)
-          ptx::tma_load_with_hint<CLUSTER, EVICT_FIRST>(chunk.panels[panel][down], source.map,
-                                                        left + panel * PANEL_COLUMNS, row, range.head, batch, full);
+          ptx::tma_load_multicast<CLUSTER>(chunk.panels[panel][down], source.map, left + panel * PANEL_COLUMNS, row,
+                                           range.head, batch, full);
       __syncwarp();
     });
 }
