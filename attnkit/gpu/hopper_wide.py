@@ -3,19 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
-from attnkit.core.problem import MAX_DIM, Problem
+from attnkit.core.problem import Problem
 from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import decode, hopper, order, split_kv
+from attnkit.gpu import decode, hopper, mma_wide, order, split_kv
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, Alignment, TensorArgument
-from attnkit.gpu.backward import Pass, TensorCoreBackward, only_large_lse_tiles
+from attnkit.gpu.backward import Pass, only_large_lse_tiles
 from attnkit.gpu.codegen import wgmma
 from attnkit.gpu.hopper_wide_tiles import BLOCK, CHUNK, backward_tiles, forward_tiles
 from attnkit.gpu.kernel import GpuKernel, program_for
-from attnkit.gpu.mma_wide import forward_macros
 from attnkit.gpu.order import Work
 from attnkit.utils.sizes import round_up
 
@@ -42,7 +41,7 @@ class Forward(GpuKernel):
     dtypes = TENSOR_CORE_DTYPES
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
-        macros = forward_macros(problem, alignment)
+        macros = mma_wide.forward_macros(problem, alignment)
         has_pairs = alignment.suits_tma and not (problem.ragged or self.edit) and problem.q_len > BLOCK
         cluster = 2 if has_pairs and not macros["v_in_k"] else 1
         macros |= forward_tiles(problem, bool(macros["v_in_k"]))
@@ -71,7 +70,7 @@ class Decode(decode.Decode):
         return split_kv.Tiles(*dims, tile_rows=BLOCK, block_kv=BLOCK, stages=2, resident_blocks=1)
 
     def program(self, problem: Problem, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
-        macros |= forward_macros(problem, alignment)
+        macros |= mma_wide.forward_macros(problem, alignment)
         macros |= forward_tiles(problem, macros["v_in_k"])
         # With whole pairs of tiles for each query, the two work items of a cluster have the same keys.
         cluster = 2 if problem.group % (2 * BLOCK) == 0 and _uses_tma(problem, alignment) else 1
@@ -87,15 +86,11 @@ class Decode(decode.Decode):
         return {"k_map": k_map, "v_map": v_map}
 
 
-class Backward(TensorCoreBackward):
-    max_dim = MAX_DIM
+class Backward(mma_wide.Backward):
     statistics_kernel = Forward(edit=only_large_lse_tiles)
 
-    def joins_dk_and_dv(self, problem: Problem) -> bool:
-        return False
-
     def pass_function(self, problem: Problem, gpu: Gpu, alignment: Alignment, gradients: Pass) -> Function:
-        v_in_k = gradients.makes_d_q and alignment.v_in_k and problem.v_dim <= problem.dim
+        v_in_k = gradients.makes_d_q and mma_wide.reads_v_from_k(problem, alignment)
         program = _program(
             problem,
             "backward/5_hopper_wide.cu",

@@ -1,6 +1,7 @@
 """The host half of `gpu.mma` for heads wider than 256, which cuda_src/wide/slices.cuh describes."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from attnkit.core.problem import MAX_DIM, Problem
 from attnkit.device.cuda_runtime import WARP, Gpu
@@ -9,7 +10,7 @@ from attnkit.device.launch import Function
 from attnkit.gpu import decode, mma, split_kv
 from attnkit.gpu.abi.tensors import WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward, only_large_lse_tiles
-from attnkit.gpu.kernel import program_for
+from attnkit.gpu.kernel import GpuKernel, program_for
 from attnkit.utils.sizes import round_up
 
 _ROWS, _SLICES = 32, 4
@@ -27,10 +28,15 @@ def _streamed_rows(problem: Problem, gpu: Gpu, products: int = 1) -> int:
     return 32 if 32 * row_bytes + 1024 <= gpu.shared_bytes else 16
 
 
+def reads_v_from_k(problem: Problem, alignment: Alignment) -> bool:
+    """Whether v is the first columns of k, so that one load of a row serves both."""
+    return alignment.v_in_k and problem.v_dim <= problem.dim
+
+
 def forward_macros(problem: Problem, alignment: Alignment) -> dict[str, object]:
     """Those of every wide kernel that computes a result."""
     return {
-        "v_in_k": alignment.v_in_k and problem.v_dim <= problem.dim,
+        "v_in_k": reads_v_from_k(problem, alignment),
         "copy_bytes": alignment.q if problem.quantized else alignment.inputs,
         "wide_stores": alignment.out == WIDEST,
         "fold_scale": problem.has_ordinary_scale,
@@ -63,7 +69,7 @@ class Decode(decode.Decode):
 
 class Backward(TensorCoreBackward):
     max_dim = MAX_DIM
-    statistics_kernel = Forward(edit=only_large_lse_tiles)
+    statistics_kernel: ClassVar[GpuKernel] = Forward(edit=only_large_lse_tiles)
 
     def joins_dk_and_dv(self, problem: Problem) -> bool:
         return False
