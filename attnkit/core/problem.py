@@ -167,6 +167,11 @@ class Problem(Struct, frozen=True):
         return self.variant is None and not self.ragged
 
     @property
+    def has_plain_main_loop(self) -> bool:
+        """Sinks enter only the epilogue, so a kernel has as many registers for its tiles as without them."""
+        return self.is_plain or not (self.ragged or self.variant is None or any(self.variant.hooks))
+
+    @property
     def device(self) -> str:
         return "cpu" if self.gpu_id is None else "gpu"
 

@@ -53,7 +53,7 @@ class Forward(GpuKernel):
 
     def tiles(self, problem: Problem, gathers: bool = False) -> Tiles:
         widest = max(problem.dim, problem.v_dim)
-        if widest <= 64 and not gathers and problem.is_plain:
+        if widest <= 64 and not gathers and problem.has_plain_main_loop:
             # Bound by exp, so a third consumer helps, unless the queries are so few that it would only add padding.
             is_short = round_up(problem.q_len, 128) < round_up(problem.q_len, 192) <= 384
             block_q, block_kv = 128 if is_short else 192, 128
@@ -106,7 +106,13 @@ class Backward(TensorCoreBackward):
     def passes(self, problem: Problem, alignment: Alignment) -> list[Pass]:
         is_long = min(problem.q_len, problem.kv_len) >= ONE_PASS_LENGTH[problem.causal]
         fits = problem.dim <= 128 and problem.v_dim <= round_up(problem.dim, 64) and alignment.suits_tma
-        if self.atomics and is_long and fits and problem.is_plain and not (problem.deterministic or self.edit):
+        if (
+            self.atomics
+            and is_long
+            and fits
+            and problem.has_plain_main_loop
+            and not (problem.deterministic or self.edit)
+        ):
             return [Pass(makes_d_k=True, makes_d_v=True, atomic_dq=True)]
         return super().passes(problem, alignment)
 

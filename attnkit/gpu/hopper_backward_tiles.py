@@ -22,7 +22,7 @@ def choose(problem: Problem, gradients: Pass, gathers: bool) -> dict[str, int]:
     row_bytes = {"qk_stages": 2 * round_up(dim, 64), "ov_stages": 2 * round_up(v_dim, 64)}
     # At dim 64 the pass for d_q is bound by exp, and has the registers for a third consumer.
     is_narrow = max(dim, v_dim) <= 64
-    resident = 192 if gradients.makes_d_q and is_narrow and problem.is_plain and not gathers else 128
+    resident = 192 if gradients.makes_d_q and is_narrow and problem.has_plain_main_loop and not gathers else 128
     resident_stages = 2 if is_narrow else 1
     free_bytes = _SHARED_BYTES - resident_stages * resident * sum(row_bytes.values())
     # A tile that goes into a gradient is held for a whole step, so its pipeline needs a second stage.

@@ -123,9 +123,9 @@ def _backward_tiles(problem: Problem, gpu: Gpu, gradients: Pass) -> dict[str, in
     """The largest that registers and shared memory hold."""
     dim, v_dim = round_up(problem.dim, 32), round_up(problem.v_dim, 32)
     columns, row_bytes = gradients.columns(dim, v_dim), 2 * (round_up(dim, 64) + round_up(v_dim, 64))
-    warp_tiles = 2 if columns <= 128 and problem.is_plain else 1  # of 16 rows each
+    warp_tiles = 2 if columns <= 128 and problem.has_plain_main_loop else 1  # of 16 rows each
     # A thread has half a register for each column of a warp tile's gradients and scores.
-    tile_registers = 192 if problem.is_plain else 176
+    tile_registers = 192 if problem.has_plain_main_loop else 176
     spare = tile_registers // warp_tiles - columns // 2
     # With four warps each, two blocks share a multiprocessor and hide each other's waits. The widest heads allow one.
     for resident in (128, 64) if warp_tiles == 2 or row_bytes > 512 else (64,):
