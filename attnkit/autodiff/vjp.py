@@ -150,7 +150,7 @@ def run(
 ) -> dict[str | Table, Array]:
     """The backward pass of a call whose operands have its results. `d_out` has four axes, and any `d_lse` three.
 
-    The gradients of q, k and v go `into` new contiguous arrays, if those are given.
+    The gradients of q, k and v go `into` new arrays with contiguous rows, if those are given.
     """
     problem, layout = call.problem, call.layout
     with cuda_runtime.using(problem.gpu_id), np.errstate(all="ignore"):

@@ -15,6 +15,8 @@ from attnkit.interop import recipe
 from attnkit.interop.torch import operators, recording, tensors
 from attnkit.variants.table import Table
 
+_SIMPLE_TYPES = {type(None), bool, int, float, str}
+
 
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Tensor | None = None, **options: Any
@@ -34,6 +36,8 @@ def attention(
         options["seed"] = torch.randint(2**63 - 1, (), device=q.device)
     if torch.are_deterministic_algorithms_enabled():
         options.setdefault("deterministic", True)
+    if operators.is_inference(q, k, v) and return_lse is False and out is None and _are_simple(options):
+        return operators.infer(q, k, v, options)
     parts = _Recipe(q)
     text, inputs = parts.text(options), [q, k, v, *parts.arrays]
     wants_lse = return_lse if type(return_lse) is bool else check_flag("return_lse", return_lse)
@@ -44,6 +48,10 @@ def attention(
             raise ValueError(f"out must be a {result.dtype} tensor of shape {tuple(result.shape)} on {result.device}")
         result = out.copy_(result)
     return (result, rows[0]) if wants_lse and rows is not None else result
+
+
+def _are_simple(options: dict[str, Any]) -> bool:
+    return "stage" not in options and _SIMPLE_TYPES.issuperset(map(type, options.values()))
 
 
 @torch.compiler.assume_constant_result

@@ -4,9 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from attnkit.arguments.call import check_call
+from attnkit.arguments.inputs import four_axes
+from attnkit.arguments.tracing import traced
+from attnkit.dispatch import plans
 from attnkit.interop import passes
 from attnkit.interop.torch import tensors
 
@@ -33,6 +38,23 @@ def attend(inputs: Sequence[Tensor], constants: tuple[Any, ...], wants_lse: bool
     if torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
         return forward_op(inputs, *constants, row_count)
     return _attend_under_a_transform(inputs, *constants, row_count)
+
+
+def is_inference(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    """Whether a call on these alone needs no operator, and no backward pass."""
+    trains = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    return not (trains or _needs_dispatcher((q, k, v)))
+
+
+def infer(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+    """Such a call, if its options hold no array or function. Nothing outlives it, so it needs no recipe."""
+    as_array = tensors.as_array
+    with tensors.running_beside(q):
+        call = traced(check_call(as_array(q), as_array(k), as_array(v), **options))
+        out = q.new_empty(call.out_shape)
+        operands = replace(call.operands, out=four_axes(as_array(out), call.layout))
+        plans.find(None, call.problem).forward(call.problem, operands)
+    return out
 
 
 def _needs_dispatcher(given: Sequence[Tensor]) -> bool:
@@ -68,7 +90,14 @@ def _fill(results: Sequence[Tensor], inputs: Sequence[Tensor], constants: passes
 
 
 def _new_gradients(inputs: Sequence[Tensor], wanted: Sequence[int]) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x in (*inputs[:3], *[inputs[3 + number] for number in wanted])]
+    parameters = [inputs[3 + number] for number in wanted]
+    return [*map(_laid_out_like, inputs[:3]), *[x.new_empty(x.shape) for x in parameters]]
+
+
+def _laid_out_like(x: Tensor) -> Tensor:
+    """PyTorch's elementwise kernels are fastest if a gradient's axes lie as its input's do. Ours need whole rows."""
+    alike = torch.empty_like(x)
+    return alike if alike.stride(-1) == 1 else x.new_empty(x.shape)
 
 
 def _run_backward(
