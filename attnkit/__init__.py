@@ -10,6 +10,7 @@ from attnkit.cache.kv_cache import KVCache
 from attnkit.core.stage import Stage
 from attnkit.dispatch.registry import stage, stages
 from attnkit.merging import merge, merge_vjp
+from attnkit.selection import top_blocks
 from attnkit.utils.errors import CompileError, KernelError, UnsupportedError
 from attnkit.utils.version import __version__ as __version__
 from attnkit.variants.table import Table, table
@@ -36,6 +37,7 @@ __all__ = [
     "stage",
     "stages",
     "table",
+    "top_blocks",
 ]
 
 

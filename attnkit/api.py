@@ -74,6 +74,9 @@ def attention(
         cu_seqlens_q, cu_seqlens_k: (sequences + 1,). They cut arrays of (heads, total, dim) into sequences.
         page_table: (sequences, max_pages). It lists each sequence's pages in `k` and `v`, which are then
             (pages, kv_heads, page_size, dim). It needs `kv_lengths`.
+        indices: (batch, 1 or kv_heads or heads, ceil(q_len / queries), count). For each block of queries, it lists the
+            blocks of keys to attend to, with -1 for none. Time and memory follow the pairs that are listed.
+        index_block: `(queries, keys)`, the sizes of those blocks.
         deterministic: give a sequence the same bits in any batch, and make gradients repeat bit for bit.
         stage: a name or an `attnkit.stage(...)`; by default the fastest that fits.
         return_lse: also return each row's `log(sum(exp(scores)))`, shaped (batch, heads, q_len).
@@ -114,6 +117,7 @@ def _list_options() -> None:
     """Puts each option into the signature that `help` and Jupyter show."""
     *named, _ = inspect.signature(attention).parameters.values()
     defaults = {"layout": "bhld", "causal": False, "kv_offset": 0, "dropout": 0.0, "deterministic": False}
+    defaults["index_block"] = 1, 1
     options = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name))
         for name in Keywords.__annotations__

@@ -12,6 +12,7 @@ import scipy
 
 from attnkit.arguments import coordinates
 from attnkit.arguments.call import Call, check_call
+from attnkit.arguments.indices import check_entries
 from attnkit.arguments.inputs import four_axes
 from attnkit.core.checks import check_flag
 from attnkit.core.options import Options
@@ -28,6 +29,8 @@ Rounding = Callable[[np.ndarray], np.ndarray]
 def attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, **options: Any) -> Any:
     """`attnkit.attention`, less `stage` and `out`, computed slowly and returned as float64 NumPy arrays."""
     call = check_call(q, k, v, **options)
+    if call.problem.unchecked and call.operands.indices is not None:
+        check_entries(call.problem, call.operands, to_numpy(call.operands.indices))
     return_lse = check_flag("return_lse", return_lse)
     out, lse = np.zeros(call.out_shape), np.full(call.rows_shape, -np.inf)
     if call.options.sinks is not None:
@@ -43,6 +46,7 @@ class Pairs(NamedTuple):
     call: Call
     rows: tuple[slice, slice, slice]  # into (batch, heads, q_len)
     keys: slice
+    queries: np.ndarray  # their rows within the sequence
     at: tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]  # b, h, q_pos and kv_pos
 
     def share_of(self, array: Array) -> np.ndarray:
@@ -58,6 +62,33 @@ class Pairs(NamedTuple):
             for name, x in zip(extents.NAMES, self.at, strict=True)
         ]
 
+    def counts(self) -> np.ndarray | int:
+        """How many times `indices` lists each pair."""
+        problem, (b, h, _, kv_pos) = self.call.problem, self.at
+        if not problem.index_block:
+            return 1
+        (queries, keys), given = problem.index_block, self.call.operands.indices
+        assert given is not None
+        lists = self.queries // queries
+        if lists.size and lists[-1] >= given.shape[2]:
+            raise ValueError(f"indices has {given.shape[2]} lists for each head, and a sequence needs {lists[-1] + 1}")
+        sequences = b.ravel() if len(given) > 1 else np.zeros(1, int)
+        heads = np.unique(h // (problem.heads // problem.index_heads))
+        entries = to_numpy(given[sequences[:, None, None], heads[:, None], lists])
+        blocks = -(-kv_pos.shape[-1] // keys)
+        counts = np.zeros((*entries.shape[:3], blocks + 1), np.int32)  # the last column takes what is hidden
+        np.add.at(
+            counts,
+            (
+                *np.indices(entries.shape, sparse=True)[:3],
+                np.where((entries < 0) | (entries >= blocks), blocks, entries).astype(int),
+            ),
+            1,
+        )
+        if len(heads) > 1:
+            counts = counts[:, h.ravel() // (problem.heads // problem.index_heads) - heads[0]]
+        return counts[..., np.arange(kv_pos.shape[-1]) // keys]
+
     def visible(self) -> np.ndarray:
         options, (_, _, q_pos, kv_pos) = self.call.options, self.at
         visible = (kv_pos <= q_pos) | (not self.call.problem.causal)
@@ -71,7 +102,7 @@ class Pairs(NamedTuple):
         if options.mask_mod is not None:
             with np.errstate(all="ignore"):
                 visible = np.logical_and(visible, np.asarray(options.mask_mod(*self.coordinates())))
-        return visible
+        return visible & (self.counts() > 0)
 
 
 def pairs(call: Call, sequences: Sequences, among: slice, heads: slice, queries: slice) -> Pairs:
@@ -88,7 +119,7 @@ def pairs(call: Call, sequences: Sequences, among: slice, heads: slice, queries:
     )
     batches = slice(0, 1) if call.problem.packed else among
     index = batches, heads, slice(start + taken.start, start + taken.stop, taken.step)
-    return Pairs(call, index, slice(sequences.kv_start[first], sequences.kv_start[first] + keys.size), at)
+    return Pairs(call, index, slice(sequences.kv_start[first], sequences.kv_start[first] + keys.size), rows, at)
 
 
 class Piece:
@@ -126,7 +157,10 @@ class Piece:
         """The scores, -inf where hidden. `rounded` is applied after each step, to imitate a narrower dtype."""
         scores = rounded(self.pairs.call.problem.scale * rounded(rounded(self.q) @ rounded(self.k).mT))
         edited = np.broadcast_to(self.edit(scores, self.bias, self.alibi_slopes, rounded), scores.shape)
-        return np.where(self.visible, rounded(edited.astype(float)), -np.inf)
+        scores = rounded(edited.astype(float))
+        if self.pairs.call.problem.index_block:  # a key that is listed twice has twice the weight
+            scores = scores + np.log(np.maximum(self.pairs.counts(), 1), dtype=scores.dtype)
+        return np.where(self.visible, scores, -np.inf)
 
     def edit(self, scores: Any, bias: Any, alibi_slopes: Any, rounded: Rounding = lambda x: x) -> Any:
         options, (_, _, q_pos, kv_pos) = self.options, self.pairs.at

@@ -15,7 +15,7 @@ from attnkit.core.stage import Stage
 from attnkit.device.formats import DTYPES
 from attnkit.gpu import hopper
 from attnkit.verify import accuracy, gradients
-from attnkit.verify.cases import Shape
+from attnkit.verify.cases import INDICES, Shape
 
 SHAPES = [
     Shape(2, 2, 1, 193, 257, 64, 64),
@@ -134,6 +134,8 @@ def main() -> None:
     cases += [(stage, dtype, DECODED, False, {}) for stage, dtype in kernels if stage.takes_variants]
     cases += [(stage, "float16", DECODED, *variant) for stage in stages[2:4] for variant in variants(DECODED)]
     cases += [(stage, "float16", shape, False, {"causal": True}) for stage in stages[3:] for shape in WIDE]
+    for shape, choice in itertools.product((WITH_VARIANTS[0], DECODED, WIDE[-1]), INDICES.values()):
+        cases.append((stages[-1], "float16", shape, False, {"causal": True, **choice(shape)}))
     if stages[-1].name == "gpu.hopper":
         hopper.ONE_PASS_LENGTH = {False: 1, True: 1}
         one_pass = attnkit.stage("gpu.hopper", atomics=1)

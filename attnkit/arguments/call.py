@@ -8,6 +8,7 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from attnkit.arguments import paging, sequences
+from attnkit.arguments.indices import with_indices
 from attnkit.arguments.inputs import check_inputs
 from attnkit.arguments.options import check_options
 from attnkit.core.checks import check_like, place
@@ -43,6 +44,8 @@ class Keywords(TypedDict, total=False):
     cu_seqlens_q: Array | None
     cu_seqlens_k: Array | None
     page_table: Array | None
+    indices: Array | None
+    index_block: tuple[int, int] | None
     deterministic: bool
 
 
@@ -100,6 +103,8 @@ def check_call(
     cu_seqlens_q: Any = None,
     cu_seqlens_k: Any = None,
     page_table: Any = None,
+    indices: Any = None,
+    index_block: Any = (1, 1),
     deterministic: Any = False,
     **options: Any,
 ) -> Call:
@@ -116,6 +121,8 @@ def check_call(
             paging.check_entries(table, problem, operands.kv_lengths)
     elif q_offset is not None or type(kv_offset) is not int or kv_offset:
         problem, operands = _with_positions(problem, operands, False, q_offset, kv_offset)
+    if indices is not None:
+        problem, operands = with_indices(problem, operands, indices, index_block)
     checked = check_options(problem, options) if options else PLAIN
     if problem.may_be_right_padded and (
         problem.causal or checked.window != NO_WINDOW or checked.alibi_slopes is not None

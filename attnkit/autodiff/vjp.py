@@ -57,7 +57,7 @@ def attention_vjp(
     `backward(d_out, d_lse=None, wrt=())` takes the gradients of a loss by the result and by `lse`. It returns those
     by `q`, `k` and `v`, and by whichever of "bias", "sinks", "alibi_slopes" and the tables of a `score_mod` are in
     `wrt`. It can be called again and again, as long as `q`, `k`, `v` and the result are unchanged. It has its own
-    copy of every other array, except a mask or bias that is larger than `q` and than `k`.
+    copy of every other array, except a mask, a bias or indices that are larger than `q` and than `k`.
     """
     if api.needs_copies(stage, q):
         return emulated.with_copies(attention_vjp, q, k, v, stage=stage, return_lse=return_lse, out=out, **options)
@@ -77,7 +77,7 @@ def attention_vjp(
     def backward(d_out: Array, d_lse: Array | None = None, wrt: Any = ()) -> Gradients:
         if any(table.version != version for table, version in tables.items()):
             raise ValueError("a table was updated after the forward pass; call backward first, or attention_vjp again")
-        with streams.borrowing(q, k, v, out, d_out, d_lse, options.get("mask"), options.get("bias")):
+        with streams.borrowing(q, k, v, out, d_out, d_lse, *map(options.get, ("mask", "bias", "indices"))):
             return _backward(backward_stage, call, options, d_out, d_lse, wrt)
 
     return returned, backward
@@ -101,12 +101,14 @@ def _with_own_copies(call: Call) -> Call:
         copy = {name: x.copy() if isinstance(x, np.ndarray) else staging.plain_copy(x) for name, x in given.items()}
         return replace(holder, **copy) if copy else holder
 
-    if call.options is PLAIN and not call.problem.has_per_sequence_arrays:
+    if call.options is PLAIN and not (call.problem.has_per_sequence_arrays or call.problem.index_block):
         return call
     largest = max(call.operands.q.size, call.operands.k.size)
     with cuda_runtime.using(call.problem.gpu_id):
         options = copies(copies(call.options, ("alibi_slopes", "sinks", "seed")), ("mask", "bias"), largest)
-        return replace(call, operands=copies(call.operands, PER_SEQUENCE), options=options)
+        return replace(
+            call, operands=copies(copies(call.operands, PER_SEQUENCE), ("indices",), largest), options=options
+        )
 
 
 @streams.borrows_arguments

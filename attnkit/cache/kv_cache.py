@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from attnkit import api
 from attnkit.arguments import emulated
 from attnkit.arguments.call import Call, any_on_gpu, check_call
+from attnkit.arguments.indices import check_entries
 from attnkit.arguments.inputs import four_axes
 from attnkit.arguments.options import check_window
 from attnkit.cache import numbering
@@ -28,7 +29,7 @@ from attnkit.utils.sizes import ceil_div
 
 _MAX_ENTRIES = 2**28  # of the page table
 _OWN_OPTIONS = ("kv_lengths", "kv_offset", "page_table", "cu_seqlens_k")
-_NOT_WITH_A_WINDOW = ("mask", "bias", "q_offset")
+_NOT_WITH_A_WINDOW = ("mask", "bias", "indices", "q_offset")
 
 
 class KVCache:
@@ -270,6 +271,8 @@ class KVCache:
         if call.problem.unchecked:  # the cache's own lengths and pages need no check
             q_offsets = None if options.get("q_offset") is None else call.operands.q_offsets
             unchecked = any_on_gpu(call.operands.q_lengths, call.operands.cu_seqlens_q, q_offsets)
+            if call.operands.indices is not None and not unchecked:
+                unchecked = _are_indices_unchecked(call)
             call = replace(call, problem=replace(call.problem, unchecked=unchecked))
         if targets is not None and call.options.has_functions:
             call = replace(call, options=numbering.renumbered(call.options, targets))
@@ -311,6 +314,14 @@ class KVCache:
             ).any()
         if reaches_back:
             raise ValueError("some of these queries need keys that have been recycled; attend after each append")
+
+
+def _are_indices_unchecked(call: Call) -> bool:
+    """Those on the host are checked now, since that needs none of the cache's own arrays."""
+    if not isinstance(indices := call.operands.indices, np.ndarray):
+        return True
+    check_entries(call.problem, replace(call.operands, kv_lengths=None, kv_offsets=None, q_offsets=None), indices)
+    return False
 
 
 def _depends_on_position(call: Call) -> bool:

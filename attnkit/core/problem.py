@@ -29,6 +29,7 @@ _sizes = attrgetter("batch", "heads", "q_len", "kv_len", "sequences")
 _structure = attrgetter(
     *("gpu_id", "dtype", "out_dtype", "heads", "kv_heads", "dim", "v_dim", "causal", "packed", "ragged", "page_size"),
     *("has_per_sequence_arrays", "quantized", "deterministic", "wants_statistics", "variant", "derivative"),
+    *("index_block", "index_heads"),
 )
 
 
@@ -55,6 +56,8 @@ class Operands(Struct, frozen=True, eq=False):
     cu_seqlens_q: Array | None = None  # where each packed sequence starts, and the last one ends
     cu_seqlens_k: Array | None = None
     page_table: Array | None = None
+    indices: Array | None = None  # (sequences or 1, index_heads, lists, index_count), on the host or with the inputs
+    bad_indices: Array | None = None  # int32, one per sequence, which a GPU sets where it finds one out of range
     # If `k` and `v` are int8, the float32 that each of their rows is multiplied by: contiguous, and shaped like those.
     k_scales: Array | None = None
     v_scales: Array | None = None
@@ -137,13 +140,16 @@ class Problem(Struct, frozen=True):
     may_be_right_padded: bool = False  # so that the default positions of the queries may not be what was meant
     few_queries: int | None = None  # if the host knows that every sequence is short enough to decode: the longest
     skips_decoded: bool = False  # those that are short enough have been done already
-    unchecked: bool = False  # some lengths, offsets, cu_seqlens or pages lie on the GPU, so the host has not seen them
+    unchecked: bool = False  # some lengths, offsets, cu_seqlens, pages or indices lie on the GPU, unseen by the host
     deterministic: bool = False
     # `row_max` and `row_sum` are wanted, for a backward pass, which must meet the very scores of its own kernel.
     wants_statistics: bool = False
     pages: int = 0
     page_size: int = 0  # 0 unless the keys and values lie in pages
     quantized: bool = False  # they are int8, and stand for their products with the scales, rounded to `dtype`
+    index_block: tuple[int, int] | None = None  # the queries that share a list of `indices`, and the keys of an entry
+    index_heads: int = 0  # 1, `kv_heads` or `heads`
+    index_count: int = 0  # the entries of a list, which are at least one
     variant: Variant | None = None
     derivative: Derivative | None = None  # of the variant's score, in a backward pass
 
@@ -164,12 +170,17 @@ class Problem(Struct, frozen=True):
 
     @property
     def is_plain(self) -> bool:
-        return self.variant is None and not self.ragged
+        return self.variant is None and not self.ragged and not self.index_block
 
     @property
     def has_plain_main_loop(self) -> bool:
         """Sinks enter only the epilogue, so a kernel has as many registers for its tiles as without them."""
-        return self.is_plain or not (self.ragged or self.variant is None or any(self.variant.hooks))
+        return not (self.ragged or self.index_block or (self.variant and any(self.variant.hooks)))
+
+    @property
+    def heads_per_list(self) -> int:
+        """The query heads that share both a list of `indices` and a key head."""
+        return 1 if self.index_heads == self.heads else self.group
 
     @property
     def device(self) -> str:
@@ -201,6 +212,10 @@ class Problem(Struct, frozen=True):
     def has_ordinary_scale(self) -> bool:
         """Whether `scale` keeps the scores' order and is safe to multiply by, so that it can be folded into exp."""
         return 2.0**-60 < self.scale < 2.0**60
+
+    def without_options(self) -> "Problem":
+        """The same rows, for a kernel that looks at no pair. One build of it then serves all options."""
+        return replace(self, causal=False, variant=None, derivative=None, index_block=None)
 
     def for_statistics(self) -> "Problem":
         """The same scores with next to no values, to find `row_max` and `row_sum` again."""

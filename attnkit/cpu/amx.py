@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from attnkit.cpu.common.masks import mask_hides_all
 from attnkit.cpu.common.pages import copy_keys
 from attnkit.cpu.common.panels import OUT, finish_panel, kahan_flush, panel_at, start_panel
 from attnkit.cpu.common.record import JOB_TYPE
@@ -89,6 +90,8 @@ def _attend(job: Any, scratch: int, seq: int, head: int, q_begin: int, rows: int
         kv_row, kv_pos, block_keys = sequence.kv_start + j, sequence.kv_pos + j, min(BLOCK_KV, sequence.kv_length - j)
         if key_range(call(job.keys_seen, (*context, q_pos, queries, kv_pos, block_keys)))[1] == 0:
             continue
+        if mask_hides_all(job, batch, head, (q_row, queries, kv_row, block_keys)):
+            continue
         copy_keys(job, job.k, job.k_scales, (seq, kv_head, kv_row, block_keys), job.dim, wide)
         _narrow_keys(job, wide, block_keys, k)
         copy_keys(job, job.v, job.v_scales, (seq, kv_head, kv_row, block_keys), job.v_dim, wide)
@@ -96,7 +99,7 @@ def _attend(job: Any, scratch: int, seq: int, head: int, q_begin: int, rows: int
         for i in range(0, queries, LANES):
             count, panel = min(LANES, queries - i), panel_at(job, panels, i // LANES)
             first, keys = key_range(call(job.keys_seen, (*context, q_pos + i, count, kv_pos, block_keys)))
-            if keys == 0:
+            if keys == 0 or mask_hides_all(job, batch, head, (q_row + i, count, kv_row + first, keys)):
                 continue
             if j // BLOCK_KV % BLOCKS_PER_FLUSH == BLOCKS_PER_FLUSH - 1:
                 kahan_flush(job, panel)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from attnkit.cpu.common.decode_products import BLOCK_KV, TILE, add_values, find_scores
+from attnkit.cpu.common.masks import mask_hides_all
 from attnkit.cpu.common.pages import copy_keys, list_addresses
 from attnkit.cpu.common.panels import OUT, ROW_MAX, ROW_SUM, copy_rows, end_row, row_address
 from attnkit.cpu.common.record import DECODE_JOB_TYPE
@@ -126,7 +127,8 @@ def attend(job: Any, scratch: int, task: int, seq: int, kv_head: int, rows: Any,
             context = job.args, job.batch_origin + seq, job.head_origin + first_head + head
             tile = sequence.q_pos, queries, sequence.kv_pos + j, min(BLOCK_KV, kv_end - j)
             start, count = key_range(call(job.keys_seen, context + tile))
-            if count:
+            pairs = sequence.q_start, queries, sequence.kv_start + j + start, count
+            if count and not mask_hides_all(job, batch, first_head + head, pairs):
                 first, end = min(first, start), max(end, start + count)
         if end == 0:
             continue

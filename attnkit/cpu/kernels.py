@@ -145,6 +145,29 @@ class SimdBackward(CpuKernel):
             _module("host.backward_job").run(problem, operands, *backward, rows, self.max_threads())
 
 
+class Sparse(CpuKernel):
+    module_name = "sparse"
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        return None if problem.index_block else "it is for indices"
+
+    def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
+        _module("host.sparse_job").run(problem, operands, self.max_threads())
+
+
+@dataclass(frozen=True)
+class SparseBackward(Sparse):
+    op = "backward"
+    module_name = "sparse_backward"
+
+    forward: CpuKernel
+
+    def run(self, problem: Problem, operands: Operands, *backward: Any) -> None:
+        rows = preprocess.find(self.forward.run, problem, operands, *backward)
+        if not problem.is_empty:
+            _module("host.sparse_job").run_backward(problem, operands, *backward, rows, self.max_threads())
+
+
 class Decode(CpuKernel):
     op = "decode"
     module_name = "decode"
@@ -153,7 +176,7 @@ class Decode(CpuKernel):
         return _module("host.decode_job").plan(problem, operands, self.max_threads())
 
     def decodes(self, problem: Problem, operands: Operands) -> Decoded:
-        if not (splits := self.splits(problem, operands)):
+        if problem.index_block or not (splits := self.splits(problem, operands)):
             return Decoded.NONE
         return Decoded.SHORT if splits.the_rest else Decoded.ALL
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from attnkit.cpu.common.masks import mask_hides_all, mask_keeps_all
 from attnkit.cpu.common.pages import copy_keys
 from attnkit.cpu.common.panels import (
     OUT,
@@ -102,7 +103,10 @@ def prepare_scores(job: Any, scratch: int, batch: int, head: int, pairs: Any, sc
             scores[key] = scores[key] * filled(scores, job.score_scale)
     if job.read_bias:
         copy_pairs(job.read_bias, job.bias, batch, head, pairs, scratch + job.bias_at, job.lanes)
-    if job.read_mask:
+    if job.read_mask and mask_keeps_all(job, batch, head, pairs):
+        for key in range(keys):
+            vectors_at(scratch + job.mask_at, scalar)[key] = filled(scores, 1)
+    elif job.read_mask:
         copy_pairs(job.read_mask, job.mask, batch, head, pairs, scratch + job.mask_at, job.lanes)
 
 
@@ -148,9 +152,9 @@ def attend(job: Any, scratch: int, seq: int, head: int, q_begin: int, rows: int,
         kv_row, kv_pos = sequence.kv_start + j, sequence.kv_pos + j
         seen = call(job.keys_seen, (*context, q_pos, queries, kv_pos, min(job.block_kv, sequence.kv_length - j)))
         first, block_keys = key_range(seen)
-        if block_keys == 0:
-            continue
         kv_row, kv_pos = kv_row + first, kv_pos + first
+        if block_keys == 0 or mask_hides_all(job, batch, head, (q_row, queries, kv_row, block_keys)):
+            continue
         if blocks_done > 0 and blocks_done % BLOCKS_PER_FLUSH == 0:
             for i in range(0, queries, lanes):
                 kahan_flush(job, panel_at(job, panels, i // lanes))
@@ -160,9 +164,9 @@ def attend(job: Any, scratch: int, seq: int, head: int, q_begin: int, rows: int,
         for i in range(0, queries, lanes):
             count = min(lanes, queries - i)
             first, keys = key_range(call(job.keys_seen, (*context, q_pos + i, count, kv_pos, block_keys)))
-            if keys == 0:
-                continue
             tile, pairs = (*context, q_pos + i, count, kv_pos + first, keys), (q_row + i, count, kv_row + first, keys)
+            if keys == 0 or mask_hides_all(job, batch, head, pairs):
+                continue
             panel, skipped = panel_at(job, panels, i // lanes), first * job.pitch
             coords = batch, head, pairs, tile
             attend_tile(job, scratch, panel, advance(k, skipped), advance(v, skipped), coords, scalar)

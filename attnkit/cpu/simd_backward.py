@@ -12,7 +12,17 @@ from typing import Any
 import numpy as np
 
 from attnkit.core.problem import FIND_LARGEST
-from attnkit.cpu.common.backward_panels import DELTA, LSE_HI, LSE_LO, add_to_keys, finish_panel, panel_at, start_chunk
+from attnkit.cpu.common.backward_panels import (
+    DELTA,
+    LSE_HI,
+    LSE_LO,
+    add_to_keys,
+    clear_key_sums,
+    finish_panel,
+    panel_at,
+    start_chunk,
+)
+from attnkit.cpu.common.masks import mask_hides_all
 from attnkit.cpu.common.panels import SPARE_ROWS, copy_rows
 from attnkit.cpu.common.record import BACKWARD_JOB_TYPE
 from attnkit.cpu.common.tasks import clear, sequence_at, sequence_of, take_tasks, task_count
@@ -114,26 +124,27 @@ def differentiate(job: Any, scratch: int, seq: int, head: int, q_begin: int, kv_
     for j in range(kv_begin, kv_end, job.block_kv):
         seen = call(job.keys_seen, (*context, q_pos, queries, sequence.kv_pos + j, min(job.block_kv, kv_end - j)))
         first, block_keys = key_range(seen)
-        if block_keys == 0:
+        kv_row, kv_pos = sequence.kv_start + j + first, sequence.kv_pos + j + first
+        if block_keys == 0 or mask_hides_all(job, batch, head, (q_row, queries, kv_row, block_keys)):
             continue
         if not started:
             start_chunk(job, scratch, batch, head, q_row, queries, scalar)
             started = True
-        kv_row, kv_pos = sequence.kv_start + j + first, sequence.kv_pos + j + first
         copy_rows(job.read_rows, job.k, batch, kv_head, kv_row, block_keys, job.dim, k, job.pitch)
         copy_rows(job.read_rows, job.v, batch, kv_head, kv_row, block_keys, job.v_dim, v, job.pitch)
         for i in range(0, queries, GROUP):
             count = min(GROUP, queries - i)
             first, keys = key_range(call(job.keys_seen, (*context, q_pos + i, count, kv_pos, block_keys)))
-            if keys:
+            if keys and not mask_hides_all(job, batch, head, (q_row + i, count, kv_row + first, keys)):
                 tile = *context, q_pos + i, count, kv_pos + first, keys
                 coords = batch, head, q_row + i, kv_row + first
                 differentiate_group(job, scratch, i, tile, coords, first, scalar)
         add_to_keys(job, scratch, batch, kv_head, kv_row, block_keys, scalar)
+        clear_key_sums(job, scratch, block_keys, scalar)
 
     if started and job.phase != FIND_LARGEST:
         for i in range(0, queries, job.lanes):
-            finish_panel(job, scratch, i, batch, head, q_row + i, min(job.lanes, queries - i), scalar)
+            finish_panel(job, scratch, i, (batch, head, q_row + i, min(job.lanes, queries - i)), 1, scalar)
 
 
 @once

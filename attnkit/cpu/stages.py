@@ -47,7 +47,8 @@ class CpuSimd(CpuStage):
         return 1
 
     def kernels(self) -> list[Kernel]:
-        return [forward := cpu.Simd(self.block_q, self.block_kv, threads=1), cpu.SimdBackward(forward, threads=1)]
+        forward = cpu.Simd(self.block_q, self.block_kv, threads=1)
+        return [*_for_indices(1), forward, cpu.SimdBackward(forward, threads=1)]
 
 
 @dataclass(frozen=True)
@@ -64,4 +65,8 @@ class CpuParallel(CpuSimd):
         forward = cpu.Simd(self.block_q, self.block_kv, threads=self.threads)
         # Whoever sets the tiles means to run the kernel that has them.
         others = [] if self.tuned_settings else [cpu.Amx(threads=self.threads), cpu.Decode(threads=self.threads)]
-        return [*others, forward, cpu.SimdBackward(forward, threads=self.threads)]
+        return [*_for_indices(self.threads), *others, forward, cpu.SimdBackward(forward, threads=self.threads)]
+
+
+def _for_indices(threads: int | None) -> list[Kernel]:
+    return [forward := cpu.Sparse(threads=threads), cpu.SparseBackward(forward, threads=threads)]

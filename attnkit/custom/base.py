@@ -34,6 +34,7 @@ class CustomStage(Stage):
     """A user's stage. loading.py makes a subclass for each edit, with this first among its bases."""
 
     is_custom = True
+    takes_indices: ClassVar[bool] = False
     origin: ClassVar[Origin]
     declared: ClassVar[Declarations]
     reread: ClassVar[Callable[..., Origin]]  # loading.py sets these two to its functions of the same names
@@ -98,6 +99,8 @@ class _Declared(Kernel):
 
     def why_unsupported(self, problem: Problem) -> str | None:
         dims = self._declared.dims
+        if problem.index_block and not self._stage.takes_indices:
+            return "of users' kernels, only a Python function takes indices"
         if dims and not (problem.dim == problem.v_dim and problem.dim in dims):
             return f"dim and v_dim must be equal, and one of {', '.join(map(str, dims))}"
         uses = {"causal": problem.causal, "grouped_heads": problem.group > 1}

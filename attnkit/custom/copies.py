@@ -6,18 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from attnkit.core.kernel import Kernel
-from attnkit.cpu.kernels import Amx, CpuKernel
+from attnkit.cpu.kernels import Amx, CpuKernel, Sparse, SparseBackward
 from attnkit.custom import source
 from attnkit.custom.base import CustomStage
 from attnkit.custom.declarations import VERSION
 from attnkit.device.cuda_compiler import SOURCE_ROOT
 from attnkit.dispatch import registry
-from attnkit.gpu import hopper_wide, mma_wide
 from attnkit.gpu.kernel import GpuKernel
 from attnkit.utils import files
 
 DRAFT = "draft"
-_OTHERS = Amx, hopper_wide.Forward, hopper_wide.Backward, mma_wide.Forward, mma_wide.Backward  # in files of their own
+_OTHERS = Amx, Sparse, SparseBackward  # in files of their own
 _FILES = {
     "cpu.naive": "naive.py",
     "cpu.blocked": "blocked.py",
@@ -38,7 +37,9 @@ class Copy(CustomStage):
     def own_kernels(self) -> list[Kernel]:
         sources = {"forward": self.origin.source, "backward": self.origin.backward_source}
         rungs_kernels = super(CustomStage, self).kernels()  # type: ignore[safe-super]
-        return [_edited(x, edit) for x in rungs_kernels if (edit := sources.get(x.op)) and not isinstance(x, _OTHERS)]
+        # The first for each operation and dtype is the one whose file was copied.
+        firsts = {(x.op, x.dtypes): x for x in reversed(rungs_kernels) if not isinstance(x, _OTHERS)}
+        return [_edited(x, edit) for x in reversed(firsts.values()) if (edit := sources.get(x.op))]
 
 
 def _edited(kernel: Kernel, edit: source.Source) -> Kernel:

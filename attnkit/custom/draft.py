@@ -19,8 +19,8 @@ from attnkit.gpu.abi import params
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import Alignment
 from attnkit.gpu.backward import BackwardStruct, GpuBackward, Pass
-from attnkit.gpu.kernel import program_for
 from attnkit.gpu.order import Work
+from attnkit.gpu.programs import program_for
 from attnkit.gpu.stages import GpuStage
 from attnkit.utils.errors import CompileError
 

@@ -40,6 +40,7 @@ class Callee:
 @dataclass(frozen=True)
 class Function(CustomStage):
     idea = "your function"
+    takes_indices = True
     attend: ClassVar[Callee]
     differentiate: ClassVar[Callee | None]
 
@@ -131,6 +132,11 @@ def _used_options(problem: Problem, operands: Operands) -> dict[str, Any]:
             del used["window"]
         if not options.dropout:
             del used["dropout"], used["seed"]
+    if operands.indices is not None:
+        used["indices"] = arrays.library(arrays.device_of(operands.indices)).broadcast_to(
+            operands.indices, (problem.sequences, *operands.indices.shape[1:])
+        )
+        used["index_block"] = None if problem.index_block == (1, 1) else problem.index_block
     if problem.scale != problem.dim**-0.5:
         used["scale"] = problem.scale
     if problem.causal:

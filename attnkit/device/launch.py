@@ -172,6 +172,12 @@ def scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
     return kept_for_graphs(cuda_runtime.cupy().ndarray(shape, dtype))
 
 
+def zeroed_scratch(shape: int | Sequence[int], dtype: DTypeLike) -> Array:
+    array = scratch(shape, dtype)
+    array.data.memset_async(0, array.nbytes)
+    return array
+
+
 def kept_for_graphs(array: Array) -> Array:
     """Holds the array if a graph is being captured, unless its memory is a framework's, which does so itself."""
     cuda = cuda_runtime.cupy().cuda

@@ -13,8 +13,8 @@ from attnkit.distributed.job import Job
 def attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, **options: Any) -> Any:
     """`attnkit.attention` as a lazy Dask array, for Dask arrays with NumPy or CuPy chunks.
 
-    It takes the same options, in positions of the whole sequences, less packed sequences, pages and `out`. A mask or a
-    bias may be a Dask array too. Each task uses one core, unless the stage says otherwise.
+    It takes the same options, in positions of the whole sequences, less packed sequences, pages, `indices` and `out`.
+    A mask or a bias may be a Dask array too. Each task uses one core, unless the stage says otherwise.
     """
     result = graphs.forward(Job(q, k, v, options))
     return (result.out, result.lse) if check_flag("return_lse", return_lse) else result.out

@@ -31,6 +31,7 @@ QUERY_AXES, KEY_AXES, PAIR_AXES = (
 _CANNOT_SPLIT = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), "pad the sequences and pass their lengths, or use a mask_mod"),
     "page_table": "pass the keys and values as plain arrays",
+    "indices": "call attnkit.attention on each chunk of queries, with all the keys",
     "out": "write the result with dask.array.store",
 }
 _SMALL_ARRAYS = ("q_offset", "kv_offset", "q_lengths", "kv_lengths", "alibi_slopes", "sinks")

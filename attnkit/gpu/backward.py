@@ -14,15 +14,17 @@ from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import order
+from attnkit.gpu import order, sparse_backward, tiling
 from attnkit.gpu.abi import params, staging
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import Alignment, pointer, tensor
-from attnkit.gpu.kernel import MAX_ROWS, GpuKernel, program_for
+from attnkit.gpu.kernel import MAX_ROWS, GpuKernel
 from attnkit.gpu.order import Work
+from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import ceil_div, round_up
 
 BackwardStruct = structs.struct("backward/arguments.cuh", "Backward")
+_OTHER_FILES = "backward/convert_dq.cu", "sparse/"  # than those of passes
 _ROW_THREADS, _ROWS_PER_BLOCK = 256, 32  # of preprocess.cu
 
 
@@ -64,17 +66,21 @@ class GpuBackward(GpuKernel):
     def why_not_these_sizes(self, problem: Problem) -> str | None:
         if (keys := problem.kv_heads * (problem.batch * problem.kv_len + problem.sequences)) > MAX_ROWS:
             return f"kv_heads * (batch * kv_len + sequences) must be at most {MAX_ROWS} on the GPU, got {keys}"
-        return super().why_not_these_sizes(problem)
+        return (problem.index_block and sparse_backward.why_not_these_sizes(problem)) or super().why_not_these_sizes(
+            problem
+        )
 
     def passes(self, problem: Problem, alignment: Alignment) -> list[Pass]:
         """Any pass for d_q comes first."""
+        if tiling.gathers_keys(problem):
+            return [Pass(makes_d_q=True)]
         if self.joins_dk_and_dv(problem):
             return [Pass(makes_d_q=True), Pass(makes_d_k=True, makes_d_v=True)]
         return [Pass(makes_d_q=True), Pass(makes_d_k=True), Pass(makes_d_v=True)]
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         # The first and last run no hook, so one build serves every variant whose `Params` has the same size.
-        plain, words = replace(problem, causal=False, variant=None, derivative=None), params.word_count(problem)
+        plain, words = problem.without_options(), params.word_count(problem)
         load_bytes = min(alignment.out, alignment.d_out)
         first = program_for(plain, "backward/preprocess.cu", gpu.architecture, words=words, load_bytes=load_bytes)
         passes = [] if problem.is_empty else self.passes(problem, alignment)
@@ -84,6 +90,8 @@ class GpuBackward(GpuKernel):
             sizes = {"dim": round_up(problem.dim, 64), "threads": _ROW_THREADS}
             last = program_for(plain, "backward/convert_dq.cu", gpu.architecture, **sizes)
             functions.append(Function(last, "convert_dq", _ROW_THREADS))
+        if problem.index_block and passes:
+            functions += sparse_backward.functions(problem, gpu, alignment, isinstance(self, TensorCoreBackward))
         return functions
 
     def prepare(self, problem: Problem, operands: Operands) -> Operands:
@@ -106,24 +114,53 @@ class GpuBackward(GpuKernel):
         return run
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
-        passes = [(each, self.work_of(each, gpu, problem)) for each in functions[1:] if each.name != "convert_dq"]
-        return problem, problem.batch * problem.heads * order.tile_count(problem, _ROWS_PER_BLOCK), passes
+        passes = [
+            (each, self.work_of(each, gpu, problem))
+            for each in functions[1:]
+            if not each.program.file.startswith(_OTHER_FILES)
+        ]
+        return problem, problem.batch * problem.heads * tiling.block_count(problem, _ROWS_PER_BLOCK), passes
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (problem, row_blocks, passes), has_atomic_dq = grid, functions[-1].name == "convert_dq"
-        row_terms, dq_acc = launch.scratch(4 * problem.rows, problem.acc_dtype), None
-        if has_atomic_dq:
-            dq_acc = launch.scratch(problem.rows * round_up(problem.dim, 64), np.float32)
-            dq_acc.data.memset_async(0, dq_acc.nbytes)
+        row_terms = launch.scratch(4 * problem.rows, problem.acc_dtype)
+        dq_acc = launch.zeroed_scratch(problem.rows * round_up(problem.dim, 64), np.float32) if has_atomic_dq else None
         b = _backward_struct(backward, row_terms, dq_acc)
         functions[0](row_blocks, p=arguments.p, b=b)
+        # The first pass also sums the parameters' gradients, which may take it two runs.
+        phases = backward.param_grads.phases if backward.param_grads else (ADD,)
+        if problem.index_block and passes:
+            named = {each.name: each for each in functions}
+            if tiling.gathers_keys(problem):
+                return self._launch_gathered(named, problem, passes[0], phases, arguments, b)
+            _held = sparse_backward.transpose(named, problem, arguments.p)
         for number, (function, work) in enumerate(passes):
-            # The first pass also sums the parameters' gradients, which may take it two runs.
-            for phase in backward.param_grads.phases if backward.param_grads and number == 0 else (ADD,):
+            for phase in phases if number == 0 else (ADD,):
                 b.param_grads.phase = phase
                 self.launch_pass(function, work, arguments, b)
         if dq_acc is not None:
             functions[-1](ceil_div(dq_acc.size // 16, _ROW_THREADS), p=arguments.p, b=b)
+
+    def _launch_gathered(
+        self,
+        named: dict[str, Function],
+        problem: Problem,
+        dq_pass: tuple[Function, Work],
+        phases: tuple[int, ...],
+        arguments: Arguments,
+        b: Any,
+    ) -> None:
+        function, (_, item_order) = dq_pass
+        tiles = item_order.tiles // tiling.list_count(problem)
+
+        def launch_dq_pass(lists: range) -> None:
+            item_order.first_item = lists.start * tiles
+            self.launch_pass(function, Work(len(lists) * tiles, item_order), arguments, b)
+
+        # Any phase before the last must have seen every list.
+        for phase in phases:
+            b.param_grads.phase = phase
+            sparse_backward.run_gathered(named, problem, arguments.p, b, launch_dq_pass)
 
 
 class TensorCoreBackward(GpuBackward):

@@ -17,7 +17,8 @@ from attnkit.device.launch import Function
 from attnkit.gpu import split_kv
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import WIDEST, Alignment
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.gpu.split_kv import MAX_MERGE_WARPS, WARPS, Tiles
 from attnkit.utils.sizes import ceil_div, round_up
 
@@ -57,12 +58,16 @@ class Decode(GpuKernel):
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         tiles, is_planned = self.tiles(problem, gpu), split_kv.needs_plan_kernel(problem)
         shared = {"tile_rows": tiles.tile_rows, "block_kv": tiles.block_kv}
+        if problem.index_block:  # whatever their blocks, a few queries gather their keys
+            shared |= {"packed_heads": problem.heads_per_list, "gathers_keys": False}
         planning = program_for(problem, "decode/1_plan.cu", gpu.architecture, **shared, threads=_PLAN_THREADS)
-        attending = self.program(problem, gpu, alignment, **shared)
+        attending = self.program(
+            problem, gpu, alignment, **shared | ({"gathers_keys": True} if problem.index_block else {})
+        )
         merge_sizes = {"v_dim": tiles.v_dim, "max_warps": MAX_MERGE_WARPS}
         merging = program_for(problem, "decode/3_merge.cu", gpu.architecture, **shared, **merge_sizes)
         # With PDL the compiler may move a read of a variant's tables ahead of the wait for the kernel that wrote them.
-        first_has_pdl = problem.variant is None
+        first_has_pdl = problem.variant is None and not problem.index_block
         return [
             *([Function(planning, "plan_splits", _PLAN_THREADS, pdl=first_has_pdl)] if is_planned else []),
             Function(attending, "decode", self.threads, pdl=is_planned or first_has_pdl),

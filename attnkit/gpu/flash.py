@@ -6,11 +6,12 @@ from typing import Any
 from attnkit.core.problem import Problem
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.launch import Function
-from attnkit.gpu import order
+from attnkit.gpu import order, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import Alignment
 from attnkit.gpu.backward import GpuBackward, Pass, only_large_lse_tiles
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
 
 SIDE = 16  # a block is a square of threads
@@ -24,7 +25,7 @@ class Forward(GpuKernel):
 
     def why_unsupported(self, problem: Problem) -> str | None:
         is_tiled = self.block_q or self.block_kv
-        return super().why_unsupported(problem) or (self.why_tiles_overflow(problem) if is_tiled else None)
+        return super().why_unsupported(problem) or (self.why_not_set_tiles(problem) if is_tiled else None)
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         v_dim = round_up(problem.v_dim, 64)
@@ -32,7 +33,7 @@ class Forward(GpuKernel):
             problem,
             "forward/3_flash.cu",
             gpu.architecture,
-            block_q=self.block_q or _resident_rows(problem, v_dim),
+            block_q=self.block_q or tiling.fitted(problem, _resident_rows(problem, v_dim)),
             block_kv=self.block_kv or _streamed_rows(problem),
             v_dim=v_dim,
             max_shared_bytes=gpu.shared_bytes,
@@ -40,7 +41,7 @@ class Forward(GpuKernel):
         return [self.function(program, "flash_forward", (SIDE, SIDE))]
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
-        return problem.batch * problem.heads * order.tile_count(problem, functions[0].macros["BLOCK_Q"])
+        return order.work_items(problem, gpu, functions[0].macros["BLOCK_Q"]).items
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         functions[0](grid, p=arguments.p)
@@ -62,7 +63,9 @@ class Backward(GpuBackward):
             **gradients._asdict(),
             dim=dim,
             v_dim=v_dim,
-            block_resident=_resident_rows(problem, gradients.columns(dim, v_dim)),
+            block_resident=tiling.fitted(
+                problem, _resident_rows(problem, gradients.columns(dim, v_dim)), not gradients.makes_d_q
+            ),
             block_streamed=_streamed_rows(problem),
         )
         return self.function(program, "flash_backward", (SIDE, SIDE))

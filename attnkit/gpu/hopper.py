@@ -7,12 +7,13 @@ from attnkit.core.problem import Problem
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import hopper_backward_tiles, mma, order
+from attnkit.gpu import hopper_backward_tiles, mma, order, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward
 from attnkit.gpu.codegen import expressions, wgmma
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.gpu.scheduler import Scheduler
 from attnkit.utils.sizes import round_up
 
@@ -41,7 +42,8 @@ class Forward(GpuKernel):
     block_kv: int | None = None
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        if (reason := super().why_unsupported(problem)) or not (self.block_q or self.block_kv):
+        reason = super().why_unsupported(problem) or _why_not_listed(problem)
+        if reason or not (self.block_q or self.block_kv):
             return reason
         tiles = self.tiles(problem)
         needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]
@@ -49,7 +51,7 @@ class Forward(GpuKernel):
             return f"these tiles need {needed} registers per thread, and {held} are free"
         if problem.variant and problem.variant.has_mask and tiles.block_kv > 128:
             return "with a mask, block_kv must be at most 128"
-        return self.why_tiles_overflow(problem)
+        return self.why_not_set_tiles(problem)
 
     def tiles(self, problem: Problem, gathers: bool = False) -> Tiles:
         widest = max(problem.dim, problem.v_dim)
@@ -67,7 +69,9 @@ class Forward(GpuKernel):
         if "score" in expressions.long_hooks(problem.variant):  # each round of its loop moves the whole fragment
             block_kv = min(block_kv, 64)
         dim, v_dim = round_up(problem.dim, 16), round_up(problem.v_dim, 32)
-        return Tiles(dim, v_dim, self.block_q or block_q, self.block_kv or block_kv)
+        return Tiles(
+            dim, v_dim, self.block_q or block_q, self.block_kv or tiling.fitted(problem, block_kv, of_keys=True)
+        )
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         gathers = not can_use_tma(problem, alignment)
@@ -102,6 +106,9 @@ class Backward(TensorCoreBackward):
     statistics_kernel = mma.Backward.statistics_kernel  # the same tensor cores, so the same scores
 
     atomics: bool = False
+
+    def why_unsupported(self, problem: Problem) -> str | None:
+        return super().why_unsupported(problem) or _why_not_listed(problem, with_keys_resident=True)
 
     def passes(self, problem: Problem, alignment: Alignment) -> list[Pass]:
         is_long = min(problem.q_len, problem.kv_len) >= ONE_PASS_LENGTH[problem.causal]
@@ -141,6 +148,14 @@ class Backward(TensorCoreBackward):
             q_map, d_out_map = arguments.q.tensor_map(q_rows), arguments.d_out.tensor_map(q_rows)
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
         work.launch(function, p=arguments.p, b=b, q_map=q_map, k_map=k_map, v_map=v_map, d_out_map=d_out_map)
+
+
+def _why_not_listed(problem: Problem, with_keys_resident: bool = False) -> str | None:
+    """The two consumers share one list, so a block of `indices` must have the rows of both."""
+    queries, keys = problem.index_block or (0, 0)
+    if tiling.gathers_keys(problem) or queries % 128 or (with_keys_resident and keys % 128):
+        return "its tiles do not divide index_block"
+    return None
 
 
 def can_use_tma(problem: Problem, alignment: Alignment) -> bool:

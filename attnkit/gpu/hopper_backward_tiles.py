@@ -1,6 +1,7 @@
 """The tiles and pipeline depths of a backward pass on Hopper: the largest that registers and shared memory hold."""
 
 from attnkit.core.problem import Problem
+from attnkit.gpu import tiling
 from attnkit.gpu.backward import Pass
 from attnkit.utils.sizes import round_up
 
@@ -43,6 +44,7 @@ def choose(problem: Problem, gradients: Pass, gathers: bool) -> dict[str, int]:
         registers = _ALL_TILE_REGISTERS  # or a product only 64 wide would keep shared memory busy all the time
     spare = 8 * (registers - accumulators) // (8 + (0 if bias is None else bias.itemsize))
     streamed = max(16, min(128, spare, free_bytes // streamed_row_bytes()) // 16 * 16)
+    streamed = tiling.fitted(problem, streamed, of_keys=gradients.makes_d_q)
     for name in sorted(stages, key=stages.__getitem__) * 3:  # what memory is left deepens the pipelines in turn
         stages[name] += 1
         if stages[name] > _MAX_STAGES or streamed * streamed_row_bytes() > free_bytes:

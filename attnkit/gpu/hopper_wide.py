@@ -8,25 +8,27 @@ from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import decode, hopper, mma_wide, order, split_kv
+from attnkit.gpu import decode, hopper, mma_wide, order, split_kv, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, Alignment, TensorArgument
 from attnkit.gpu.backward import Pass, only_large_lse_tiles
 from attnkit.gpu.codegen import wgmma
 from attnkit.gpu.hopper_wide_tiles import BLOCK, CHUNK, backward_tiles, forward_tiles
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
 from attnkit.gpu.order import Work
+from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
 
 _THREADS = 512
 
 
-def _uses_tma(problem: Problem, alignment: Alignment) -> bool:
-    return hopper.can_use_tma(problem, alignment) and not problem.quantized
+def _uses_tma(problem: Problem, alignment: Alignment, decodes: bool = False) -> bool:
+    gathers_keys = problem.index_block if decodes else tiling.gathers_keys(problem)
+    return hopper.can_use_tma(problem, alignment) and not (problem.quantized or gathers_keys)
 
 
 def _program(problem: Problem, file: str, gpu: Gpu, alignment: Alignment, **macros: Any) -> Program:
-    macros |= {"uses_tma": _uses_tma(problem, alignment)}
+    macros = {"uses_tma": _uses_tma(problem, alignment)} | macros
     return program_for(problem, file, gpu.own_architecture, wgmma.header(problem.dtype, BLOCK, CHUNK), **macros)
 
 
@@ -42,8 +44,8 @@ class Forward(GpuKernel):
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         macros = mma_wide.forward_macros(problem, alignment)
-        has_pairs = alignment.suits_tma and not (problem.ragged or self.edit) and problem.q_len > BLOCK
-        cluster = 2 if has_pairs and not macros["v_in_k"] else 1
+        has_pairs = _uses_tma(problem, alignment) and not (problem.ragged or self.edit) and problem.q_len > BLOCK
+        cluster = tiling.fitted(problem, 2 * BLOCK) // BLOCK if has_pairs and not macros["v_in_k"] else 1
         macros |= forward_tiles(problem, bool(macros["v_in_k"]))
         macros |= {"cluster": cluster, "block_q": cluster * BLOCK, "block_kv": BLOCK}
         program = _program(problem, "forward/5_hopper_wide.cu", gpu, alignment, **macros)
@@ -52,6 +54,8 @@ class Forward(GpuKernel):
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
         items, item_order = order.work_items(problem, gpu, macros["BLOCK_Q"])
+        if tiling.gathers_keys(problem) and not self.edit:  # it is persistent
+            items = min(items, gpu.multiprocessors)
         return items * macros["CLUSTER"], item_order, hopper.box_rows(problem, BLOCK)
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
@@ -73,8 +77,9 @@ class Decode(decode.Decode):
         macros |= mma_wide.forward_macros(problem, alignment)
         macros |= forward_tiles(problem, macros["v_in_k"])
         # With whole pairs of tiles for each query, the two work items of a cluster have the same keys.
-        cluster = 2 if problem.group % (2 * BLOCK) == 0 and _uses_tma(problem, alignment) else 1
-        macros |= {"cluster": cluster}
+        uses_tma = _uses_tma(problem, alignment, decodes=True)
+        cluster = 2 if problem.group % (2 * BLOCK) == 0 and uses_tma else 1
+        macros |= {"cluster": cluster, "uses_tma": uses_tma}
         # Late accumulators leave too little room for loads from main memory, unless those are prefetched. That pays
         # only in a cluster, where arithmetic is the limit.
         if macros["v_in_k"]:

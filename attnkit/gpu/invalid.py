@@ -1,4 +1,4 @@
-"""Lengths, offsets, `cu_seqlens` and pages that lie on the GPU are checked there. A bad one makes its sequence NaN.
+"""Lengths, offsets, `cu_seqlens`, pages and indices on the GPU are checked there. A bad one makes its sequence NaN.
 
 This is the host half of cuda_src/tools/invalid.cu.
 """
@@ -22,6 +22,7 @@ from attnkit.gpu.abi.tensors import pointer
 
 _FILE, _THREADS = "tools/invalid.cu", 256
 _CheckedSide, _Results = structs.struct(_FILE, "CheckedSide"), structs.struct(_FILE, "Results")
+_BadIndices = structs.struct(_FILE, "BadIndices")
 _NO_PAGES = params.PageTable()
 
 
@@ -46,8 +47,9 @@ class Checked(NamedTuple):
     ) -> None:
         """Queues NaN for the rows of each invalid sequence, and for `param_grads`, to which all of them add."""
         problem, operands = self.problem, self.operands
-        queries, keys, sides, results, slots = _per_thread.arguments
+        queries, keys, sides, results, slots, indices = _per_thread.arguments
         sides.point_at(operands)
+        indices.flags = pointer(operands.bad_indices)
         queries.bad_cu_seqlens, queries.rows = pointer(self.bad_cu_seqlens_q), problem.q_len
         keys.bad_cu_seqlens, keys.rows = pointer(self.bad_cu_seqlens_k), problem.kv_len
         arrays = [x for x in (*by_query, *by_key) if x is not None]
@@ -60,7 +62,7 @@ class Checked(NamedTuple):
         )
         table = params.page_table(problem, pointer(operands.page_table)) if problem.page_size else _NO_PAGES
         _, fill_invalid = functions(cuda_runtime.current_gpu())
-        fill_invalid(problem.sequences, queries=queries, keys=keys, table=table, results=results)
+        fill_invalid(problem.sequences, queries=queries, keys=keys, table=table, results=results, indices=indices)
 
 
 class _PerThread(threading.local):
@@ -68,7 +70,14 @@ class _PerThread(threading.local):
 
     def __init__(self) -> None:
         queries, keys, results = _CheckedSide(), _CheckedSide(), _Results()
-        self.arguments = queries, keys, params.Sides(queries.side, keys.side), results, list(results.arrays)
+        self.arguments = (
+            queries,
+            keys,
+            params.Sides(queries.side, keys.side),
+            results,
+            list(results.arrays),
+            _BadIndices(),
+        )
 
 
 _per_thread = _PerThread()
@@ -76,6 +85,8 @@ _per_thread = _PerThread()
 
 def check(problem: Problem, operands: Operands) -> Checked:
     staged = staging.with_plain_integers(operands)
+    if problem.index_block:
+        staged = replace(staged, bad_indices=launch.zeroed_scratch(problem.sequences, np.int32))
     if not problem.packed:
         return Checked(problem, staged, None, None)
     cu_seqlens_q, q_flags = _repaired(operands.cu_seqlens_q, staged.cu_seqlens_q, problem.q_len)

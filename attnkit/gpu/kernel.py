@@ -15,10 +15,11 @@ from attnkit.device.arrays import copy_bytes, is_misaligned
 from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.launch import Function
-from attnkit.gpu.abi import params, staging
+from attnkit.gpu import tiling
+from attnkit.gpu.abi import staging
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import Alignment
-from attnkit.gpu.codegen import expressions
+from attnkit.gpu.preludes import prelude_for
 
 MAX_ROWS = 2**31 - 1
 
@@ -53,6 +54,12 @@ class GpuKernel(Kernel):
             return f"batch * heads * q_len must be at most {MAX_ROWS} on the GPU, got {rows}"
         if problem.packed and rows + problem.heads * problem.sequences > MAX_ROWS:
             return f"heads * (total_q + sequences) must be at most {MAX_ROWS} on the GPU"
+        if (
+            problem.index_block
+            and problem.batch * problem.heads // tiling.packed_heads(problem) * tiling.tile_count(problem, 16)
+            > MAX_ROWS
+        ):
+            return f"its lists of indices must have at most {MAX_ROWS} tiles of 16 queries on the GPU"
         return None
 
     def prepare(self, problem: Problem, operands: Operands) -> Operands:
@@ -79,6 +86,10 @@ class GpuKernel(Kernel):
         """A function of the kernel's own program, with any edit."""
         return Function(self.edit(program) if self.edit else program, name, threads, declared_in=program.file)
 
+    def why_not_set_tiles(self, problem: Problem) -> str | None:
+        """For a kernel whose tiles the caller has set."""
+        return "with indices it chooses its own tiles" if problem.index_block else self.why_tiles_overflow(problem)
+
     def why_tiles_overflow(self, problem: Problem) -> str | None:
         gpu = cuda_runtime.current_gpu()
         if (needed := cuda_compiler.build(self.programs(problem, gpu)[0]).shared_bytes) > gpu.shared_bytes:
@@ -91,6 +102,7 @@ class _Runner(threading.local):
 
     def __init__(self, kernel: GpuKernel, gpu: Gpu, problem: Problem) -> None:
         self.kernel, self.gpu, self.arguments = kernel, gpu, Arguments(problem)
+        self.prelude = prelude_for(problem, gpu)
         self.builds: dict[tuple[Any, ...], list[Function]] = {}  # by alignment
         self.last: tuple[Problem, list[Function], Any] | None = None  # the last call's problem, functions and grid
 
@@ -102,38 +114,16 @@ class _Runner(threading.local):
                     self.run(problem, replace(operands, **copies), backward)
                     return copy_bytes(operands.out, copies["out"]) if "out" in copies else None
                 functions = self.kernel.functions(problem, self.gpu, Alignment(*alignment))
-                cuda_compiler.build_together(*(each.program for each in functions))
+                before = [self.prelude.function] if self.prelude else []
+                cuda_compiler.build_together(*(each.program for each in (*functions, *before)))
                 self.builds[alignment] = functions
             last = self._sized(problem, functions)
         elif problem != last[0]:
             last = self._sized(problem, last[1])
         self.last = _, functions, grid = last
+        _held = self.prelude and not problem.is_empty and self.prelude.launch(problem, operands, arguments.p)
         self.kernel.launch(functions, grid, arguments, backward)
 
     def _sized(self, problem: Problem, functions: list[Function]) -> tuple[Problem, list[Function], Any]:
         self.arguments.set_sizes(problem)
         return problem, functions, self.kernel.grid(functions, self.gpu, problem)
-
-
-def program_for(
-    problem: Problem, file: str, architecture: str, *headers: tuple[str, str], **choices: object
-) -> Program:
-    """A program with the macros that the headers in cuda_src/common expect, and then a kernel's own choices."""
-    variant = problem.variant
-    bias = variant.bias if variant else None
-    macros = {
-        "element": problem.dtype.name,
-        "stored": problem.stored_dtype.name,
-        "output": problem.out_dtype.name,
-        "causal": problem.causal,
-        "ragged": problem.ragged,
-        "paged": bool(problem.page_size),
-        "skips_decoded": problem.skips_decoded,
-        "bias": "float32" if bias is None else bias.name,
-        "has_bias": bias is not None,
-        "has_mask": bool(variant and variant.has_mask),
-        "has_sinks": bool(variant and variant.has_sinks),
-        "words": params.word_count(problem),
-        **choices,
-    }
-    return Program.of(file, architecture, expressions.header(variant, problem.derivative), *headers, **macros)

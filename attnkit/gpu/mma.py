@@ -7,14 +7,16 @@ from attnkit.core.problem import Problem
 from attnkit.device.cuda_runtime import WARP, Gpu
 from attnkit.device.formats import FLOAT32, TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import flash, order
+from attnkit.gpu import flash, order, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward, only_large_lse_tiles
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
 
 _MEMORY_CLASSES = (227 * 1024, 163 * 1024)  # shared memory per block on 9.0 and 10.0, and on 8.0; the rest have 99 KB
+_FEW_ROWS_BLOCK_KV = 32
 _Blocks = dict[int, tuple[tuple[int, int], ...]]  # (block_q, block_kv) by the wider dim, for each of those three
 _BLOCKS_16_BIT: _Blocks = {
     64: ((128, 128), (128, 128), (128, 64)),
@@ -52,7 +54,7 @@ class Forward(GpuKernel):
 
     def why_unsupported(self, problem: Problem) -> str | None:
         is_tiled = self.block_q or self.block_kv
-        return super().why_unsupported(problem) or (self.why_tiles_overflow(problem) if is_tiled else None)
+        return super().why_unsupported(problem) or (self.why_not_set_tiles(problem) if is_tiled else None)
 
     def tiles(self, problem: Problem, gpu: Gpu) -> Tiles:
         width = round_up(max(problem.dim, problem.v_dim), 64)
@@ -60,7 +62,12 @@ class Forward(GpuKernel):
         block_q, block_kv = self.blocks[width][memory_class]
         if problem.variant and block_q == 128 and width <= 128:  # a variant needs some of the scores' registers
             block_kv = min(block_kv, 64 if width == 64 else 32)
-        block_q, block_kv = self.block_q or block_q, self.block_kv or block_kv
+        block_q = self.block_q or tiling.fitted(problem, block_q)
+        if (
+            block_q < 64
+        ):  # a block has few warps, so it takes several on a multiprocessor to keep enough loads in flight
+            block_kv = min(block_kv, _FEW_ROWS_BLOCK_KV)
+        block_kv = self.block_kv or tiling.fitted(problem, block_kv, of_keys=True)
         # A warp takes 32 queries where its registers hold their results, and a block keeps at least four warps.
         warp_rows = self.max_warp_rows if width <= 128 and block_q == 128 else 16
         threads = block_q // warp_rows * WARP
@@ -131,6 +138,11 @@ def _backward_tiles(problem: Problem, gpu: Gpu, gradients: Pass) -> dict[str, in
     for resident in (128, 64) if warp_tiles == 2 or row_bytes > 512 else (64,):
         for streamed in (64, 48, 32, 16):
             if streamed <= max(spare, 16) and (resident + 2 * streamed) * row_bytes + 2048 <= gpu.shared_bytes:
+                resident = tiling.fitted(problem, resident, of_keys=not gradients.makes_d_q)
+                streamed = tiling.fitted(problem, streamed, of_keys=gradients.makes_d_q)
+                if resident < 64:
+                    streamed = min(streamed, _FEW_ROWS_BLOCK_KV)
                 blocks = {"block_resident": resident, "block_streamed": streamed}
-                return {"dim": dim, "v_dim": v_dim, **blocks, "threads": max(128, 2 * resident // warp_tiles)}
+                threads = 2 * resident // (warp_tiles if resident == 128 else 1)
+                return {"dim": dim, "v_dim": v_dim, **blocks, "threads": threads}
     raise AssertionError("the smallest tiles fit every card")

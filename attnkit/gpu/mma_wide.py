@@ -10,7 +10,8 @@ from attnkit.device.launch import Function
 from attnkit.gpu import decode, mma, split_kv
 from attnkit.gpu.abi.tensors import WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward, only_large_lse_tiles
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
 
 _ROWS, _SLICES = 32, 4

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from attnkit.core.problem import Problem
 from attnkit.device import structs
 from attnkit.device.cuda_runtime import Gpu
+from attnkit.gpu import tiling
 from attnkit.utils.sizes import ceil_div
 
 Order = structs.struct("common/order.cuh", "Order")
@@ -15,15 +16,10 @@ class Work(NamedTuple):
     order: Any  # an `Order`
 
 
-def tile_count(problem: Problem, size: int, of_keys: bool = False) -> int:
-    """The tiles of a head, as cuda_src/common/work.cuh counts them."""
-    rows = problem.kv_len if of_keys else problem.q_len
-    return rows // size + problem.sequences if problem.packed else ceil_div(rows, size)
-
-
 def work_items(problem: Problem, gpu: Gpu, size: int, of_keys: bool = False) -> Work:
-    tiles, heads = tile_count(problem, size, of_keys), problem.batch * (problem.kv_heads if of_keys else problem.heads)
-    if not problem.causal:
+    tiles = tiling.tile_count(problem, size, of_keys)
+    heads = problem.batch * (problem.kv_heads if of_keys else problem.heads // tiling.packed_heads(problem))
+    if not (problem.causal or (problem.variant and problem.variant.has_mask)):  # a mask array is often causal
         return Work(heads * tiles, Order(tiles=tiles, section_heads=1))
     # Heads are sorted by length in sections: as many at a time as keep the rows that they stream in the L2 cache.
     rows = ceil_div((problem.q_len if of_keys else problem.kv_len) * problem.batch, problem.sequences)

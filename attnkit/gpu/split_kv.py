@@ -4,7 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from attnkit.core.kernel import Decoded
-from attnkit.core.problem import MAX_DECODED_QUERIES, Problem
+from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_OFFSET, Problem
 from attnkit.device import structs
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.utils.sizes import ceil_div
@@ -28,6 +28,9 @@ class Tiles(NamedTuple):
 
 def decoded(problem: Problem) -> Decoded:
     all_are_short = problem.quantized or problem.few_queries is not None
+    if problem.index_block:  # the splits would follow the lists' padding, and so would the bits
+        is_split = problem.few_queries and not problem.deterministic
+        return Decoded.ALL if problem.quantized or is_split else Decoded.NONE
     # Looking for short sequences among long ones costs launches, so it takes keys to spare, which suggest a cache.
     is_worthwhile = problem.kv_len > _MIN_KEYS and (all_are_short or problem.kv_len >= 2 * problem.q_len)
     if not (is_worthwhile or problem.deterministic or problem.page_size):
@@ -37,7 +40,7 @@ def decoded(problem: Problem) -> Decoded:
 
 def needs_plan_kernel(problem: Problem) -> bool:
     """Whether sequences may differ in their keys, so that a kernel must size their splits. It is IS_PLANNED there."""
-    return bool(problem.ragged or (problem.variant and problem.variant.hooks.visible))
+    return bool(problem.ragged or (problem.variant and problem.variant.hooks.visible and not problem.index_block))
 
 
 def merged_heads(problem: Problem, gpu: Gpu) -> int:
@@ -52,17 +55,31 @@ def merge_warps(problem: Problem, gpu: Gpu) -> int:
     return min(MAX_MERGE_WARPS, 16 * gpu.multiprocessors * merged_heads(problem, gpu) // problem.rows or 1)
 
 
+def _rows_and_tiles(problem: Problem, tile_rows: int) -> tuple[int, int]:
+    """The most rows that read the same keys, and the most tiles in the call. `Sequence` in plan.cuh counts them."""
+    longest = problem.few_queries or (problem.q_len if problem.quantized else MAX_DECODED_QUERIES)
+    together = min(problem.index_block[0], longest) if problem.index_block else longest
+    heads = problem.heads_per_list if problem.index_block else problem.group
+
+    def tiles(queries: int) -> int:
+        return ceil_div(queries * heads, tile_rows)
+
+    each = longest // together * tiles(together) + tiles(longest % together)
+    rows = problem.batch * problem.q_len
+    in_all = rows * heads // tile_rows + problem.sequences + (rows // together if problem.index_block else 0)
+    return together * heads, problem.heads // heads * min(problem.sequences * each, in_all)
+
+
 def splits(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[int, Any]:
     """The blocks, and the `Plan`. The host may not know the lengths, so it allows for any that they could be."""
     resident, is_planned = gpu.multiprocessors * tiles.resident_blocks, needs_plan_kernel(problem)
-    rows = problem.group * (problem.few_queries or (problem.q_len if problem.quantized else MAX_DECODED_QUERIES))
-    tile_count = problem.kv_heads * min(
-        problem.sequences * ceil_div(rows, tiles.tile_rows),
-        problem.rows // problem.kv_heads // tiles.tile_rows + problem.sequences,
-    )
+    rows, tile_count = _rows_and_tiles(problem, tiles.tile_rows)
+    keys = problem.index_count * problem.index_block[1] if problem.index_block else problem.kv_len
     if problem.deterministic:
         target = if_uniform = _INVARIANT_ITEMS
         min_split_keys, by_splitting = _INVARIANT_MIN_SPLIT_KEYS, target * problem.sequences
+        if problem.index_block:
+            min_split_keys = MAX_OFFSET
     else:
         # Memory is fastest with the fewest streams that keep it busy. One for each multiprocessor will do, if there
         # is little to compute and hardly any is left out.
@@ -71,7 +88,7 @@ def splits(problem: Problem, gpu: Gpu, tiles: Tiles) -> tuple[int, Any]:
         target, if_uniform = resident, gpu.multiprocessors if is_light and fills_the_card else resident
         min_split_keys, by_splitting = _MIN_SPLIT_KEYS, target if is_planned else if_uniform
 
-    max_splits = problem.kv_len // min_split_keys
+    max_splits = keys // min_split_keys
     if not is_planned:  # all tiles are alike
         max_splits = min(max_splits, by_splitting // tile_count)
     max_items = min(tile_count + by_splitting, tile_count * (max_splits or 1))

@@ -93,4 +93,5 @@ class GpuHopper(GpuStage):
     def kernels(self) -> list[Kernel]:
         forward, backward = hopper.Forward(self.block_q, self.block_kv), hopper.Backward(bool(self.atomics))
         wide = hopper_wide.Forward(), hopper_wide.Decode(), hopper_wide.Backward()
-        return [forward, backward, *self.unless_tiled(decode.Mma(), *wide)]
+        for_small_blocks = mma.Forward(), mma.Backward()  # of `indices`, which have too few rows for `wgmma`
+        return [forward, backward, *self.unless_tiled(decode.Mma(), *for_small_blocks, *wide)]

@@ -12,7 +12,8 @@ from attnkit.device.cuda_runtime import WARP, Gpu
 from attnkit.device.launch import Function
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import Alignment
-from attnkit.gpu.kernel import GpuKernel, program_for
+from attnkit.gpu.kernel import GpuKernel
+from attnkit.gpu.programs import program_for
 from attnkit.utils.errors import UnsupportedError
 from attnkit.utils.sizes import ceil_div
 

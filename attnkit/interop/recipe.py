@@ -67,7 +67,7 @@ class Recipe(ABC):
             return f"('stage', {self.stage_number(value)})"
         if name in FUNCTIONS and callable(value):
             return self.record(name, value)
-        if isinstance(value, (list, tuple, range, np.ndarray)) and name != "window":
+        if isinstance(value, (list, tuple, range, np.ndarray)) and name not in ("window", "index_block"):
             value = self.from_host(value, name in DIFFERENTIABLE)
         return self.term(value, name)
 

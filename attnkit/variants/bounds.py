@@ -35,6 +35,8 @@ def over_tile(tape: Tape, last: int) -> Range:
         elif step.op in ("q_pos", "kv_pos"):
             name = step.op.replace("pos", "last")
             ranges.append(Range(itself, tracer.new(tape, Step(name, *INPUTS[name]))))
+        elif step.op == "mask":  # kernels look at the array itself, and a key must pass that too
+            ranges.append(Range(*[tracer.lift(tape, True)] * 2))
         else:
             found = _bound(step, [ranges[i] for i in step.operands], tape)
             ranges.append(_settle(found, step.type, tape))

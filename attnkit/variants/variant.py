@@ -16,7 +16,7 @@ class Hooks(NamedTuple):
 
     score: Code | None
     visible: Code | None
-    coverage: Code | None  # whether all of a tile is visible, and whether any of it may be
+    coverage: Code | None  # whether all of a tile is visible, and whether any of it may be, but for a mask array
     kept: Code | None
 
 

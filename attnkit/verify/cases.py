@@ -110,3 +110,26 @@ VARIANTS: dict[str, Callable[[Shape], dict[str, Any]]] = {
     "relative-bias": lambda shape: {"score_mod": gallery.relative_position_bias(_normal(shape.heads, 21))},
     "everything": _everything,
 }
+
+
+def random_indices(shape: Shape, block: tuple[int, int], heads: int, count: int, seed: int = 2) -> dict[str, Any]:
+    """Lists in no order, with entries that repeat, with -1 anywhere, and with one list that is empty."""
+    size = shape.batch, heads, -(-shape.q_len // block[0]), count
+    generator = np.random.default_rng(seed)
+    indices = generator.integers(0, -(-shape.kv_len // block[1]), size)
+    indices[generator.random(size) < 0.2] = -1
+    if indices.size > count:
+        indices[-1, -1, size[2] // 2] = -1
+    return {"indices": indices, "index_block": block}
+
+
+# Likewise, for the built-in stages that take variants. The first two have whole tiles, and the rest are gathered.
+INDICES: dict[str, Callable[[Shape], dict[str, Any]]] = {
+    "blocks-of-128": lambda shape: random_indices(shape, (128, 128), shape.heads, 3),
+    "blocks-of-64": lambda shape: random_indices(shape, (64, 64), 1, 4),
+    "blocks-for-each-query": lambda shape: random_indices(shape, (1, 64), shape.kv_heads, 3),
+    "tokens": lambda shape: random_indices(shape, (1, 1), 1, 150),
+    "tokens-for-each-head": lambda shape: random_indices(shape, (1, 1), shape.heads, 9),
+    "tokens-for-many-queries": lambda shape: random_indices(shape, (100, 1), shape.kv_heads, 90),
+    "odd-blocks": lambda shape: random_indices(shape, (3, 21), shape.kv_heads, 7),
+}

@@ -9,12 +9,12 @@ from attnkit.device import cuda_runtime
 from attnkit.gpu.stages import GpuStage
 from attnkit.utils.sizes import round_up
 from attnkit.verify import cases
-from attnkit.verify.cases import SHAPES, VARIANTS, Shape
+from attnkit.verify.cases import INDICES, SHAPES, VARIANTS, Shape
 
 _PLAIN = cases.OPTIONS | {"huge-scores": lambda shape: {"scale": 100.0}}  # past the range of exp, even in float64
 _DTYPES = ("float32", "float16", "bfloat16", "float64")
 UNEVEN_WARPS = "uneven-warps"  # see cuda_src/tools/uneven_warps.cuh
-_OF_GRADIENTS = ("plain", "causal-per-sequence", "huge-scores", "everything", UNEVEN_WARPS)
+_OF_GRADIENTS = ("plain", "causal-per-sequence", "huge-scores", "everything", UNEVEN_WARPS, *INDICES)
 _ONE_SHAPE = Shape(2, 4, 2, 193, 257, 64, 64)
 
 
@@ -25,7 +25,7 @@ class Case(NamedTuple):
     backward: bool = False
 
     def options(self) -> dict[str, Any]:
-        return {} if self.option == UNEVEN_WARPS else (_PLAIN | VARIANTS)[self.option](self.shape)
+        return {} if self.option == UNEVEN_WARPS else (_PLAIN | VARIANTS | INDICES)[self.option](self.shape)
 
     @property
     def row(self) -> str:
@@ -49,6 +49,7 @@ def for_stage(stage: Stage, dtypes: Sequence[str] | None, variants: bool, backwa
     found = [Case(shape, dtype, option) for option in _PLAIN for dtype in dtypes for shape in shapes]
     # Each of these is a kernel to compile, so they run in one dtype and on one shape.
     rare = [*VARIANTS] if variants and stage.takes_variants else []
+    rare += [*INDICES] if rare and not stage.is_custom and not stage.tuned_settings else []
     rare += [UNEVEN_WARPS] if stage.is_custom and isinstance(stage, GpuStage) and not is_emulated(stage) else []
     dtype = "float16" if stage.device == "gpu" and "float16" in dtypes else dtypes[0]
     found += [Case(fit(stage, _ONE_SHAPE), dtype, option) for option in rare]

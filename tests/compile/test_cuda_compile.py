@@ -16,7 +16,7 @@ import attnkit
 from attnkit.cache import gpu as cache
 from attnkit.device import cuda_compiler, cuda_runtime, structs
 from attnkit.dispatch import registry
-from attnkit.gpu import decode, invalid, tables
+from attnkit.gpu import decode, invalid, preludes, tables
 from attnkit.gpu.abi import params, staging
 from attnkit.gpu.layers import layer_norm, linear
 from attnkit.nn import generation_state
@@ -269,6 +269,24 @@ def test_wide_kernels_compile_and_fit(name, capability, dims, op):
     assert op != "forward" or dims != (512,) or " 0 bytes spill stores" in binaries[0].log
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "capability", "dims", "block"),
+    [
+        *(("gpu.flash", 70, (64,), (1, 1)), ("gpu.mma", 80, (256,), (32, 1)), ("gpu.mma", 120, (128,), (64, 64))),
+        *(("gpu.hopper", 90, (128,), (128, 128)), ("gpu.hopper", 90, (576, 512), (128, 1))),
+    ],
+    ids=str,
+)
+def test_kernels_with_indices_compile_and_fit(name, capability, dims, block):
+    gpu, traced = compilable(capability), problem(BF16, *dims, length=block[0], indices=[[0]], index_block=block)
+    forward, _ = assert_all_compile_and_fit(
+        gpu, program_of(name, traced, gpu), preludes.CleanLists(traced, gpu).function.program
+    )
+    assert name != "gpu.hopper" or " 0 bytes spill stores" in forward.log
+    assert_backward_compiles(name, gpu, traced)
+
+
 def test_hopper_claims_only_its_own_architecture():
     assert [capability for capability in SHARED_KB if not attnkit.stage("gpu.hopper").why_not_on(capability)] == [90]
 
@@ -294,10 +312,13 @@ def field_offsets(kind, prefix="", start=0):
 def with_structs(gpu):
     """For each struct that the host fills in: a program that defines it, and the problem that it is built for."""
     plain, paged = problem(F16, 64), in_pages(F16, 64, window=(9, 0), softcap=1.0)
+    sparse = problem(F16, 64, indices=[[0]], index_block=(4, 4))
     product = linear.function(gpu, "linear_hopper", F16, None, block_columns=64, cluster=1)
     return {
         "Params Backward": (kernel_of("gpu.flash", plain, "backward").programs(plain, gpu)[0], plain),
         "Params Plan SplitKv": (decode.Mma().programs(paged, gpu)[0], paged),
+        "GivenIndices": (preludes.CleanLists(sparse, gpu).function.program, sparse),
+        "MaskShape": (preludes.SummariseMask(plain, gpu).function.program, plain),
         "Schedule": (program_of("gpu.hopper", plain, gpu), plain),
         "BlockManager Batch Transfer PageTable": (cache.functions(gpu, F16, F16)[1].program, plain),
         "CheckedSide Result Results": (invalid.functions(gpu)[0].program, plain),
@@ -326,7 +347,7 @@ def test_the_host_lays_out_each_struct_as_the_compiler_does():
 
 def test_a_struct_refuses_a_field_that_it_does_not_have():
     order = structs.struct("common/order.cuh", "Order")
-    assert np.frombuffer(order(section_heads=2), np.int32).tolist() == [0, 2]
+    assert np.frombuffer(order(section_heads=2), np.int32).tolist() == [0, 2, 0]
     with pytest.raises(AttributeError, match="heads"):
         order(heads=2)
 

@@ -14,6 +14,7 @@ LAYERS = [
     {"flash", "mma", "hopper"},
     {"wide"},
     {"forward", "backward", "decode", "cache", "layers", "tools"},
+    {"sparse"},
     {"attnkit.cuh"},
     {"draft.cu"},
 ]

@@ -14,7 +14,7 @@ from attnkit import lab, nn
 from attnkit.device import cuda_compiler, launch
 from attnkit.gpu import hopper
 from attnkit.verify import accuracy
-from attnkit.verify.cases import VARIANTS, Shape
+from attnkit.verify.cases import INDICES, VARIANTS, Shape
 
 pytestmark = needs_nvrtc
 SHAPE = Shape(2, 2, 1, 150, 201, 64, 64)
@@ -117,6 +117,39 @@ def test_wide_heads(stage, dtype, emulated, is_latent):
         assert_accurate(stage, q[:, :, :1], k, v)
         assert_accurate(stage, q, k[:, :, :200], v[:, :, :200], causal=True)
         assert_accurate_gradients(stage, q[:, :, :70], k[:, :, :130], v[:, :, :130], causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dtype", "choice", "emulated"),
+    [
+        ("gpu.hopper", F16, "blocks-of-128", running("sparse/lists.cu", "sparse/transpose.cu", "backward/5_hopper.cu")),
+        ("gpu.mma", F16, "odd-blocks", running("sparse/by_key_mma.cu", "sparse/convert.cu", capability=86)),
+        ("gpu.hopper", BF16, "tokens-for-many-queries", running("sparse/scatter_mma.cu")),
+        ("gpu.flash", F32, "blocks-for-each-query", running("sparse/by_key_simt.cu", capability=75)),
+    ],
+    ids=["tiles", "by-key", "scatter", "simt"],
+)
+def test_indices(name, dtype, choice, emulated):
+    shape = SHAPE._replace(batch=1, q_len=150 if "128" in choice else 21)
+    stage, few = attnkit.stage(name), shape._replace(q_len=2)
+    with emulated():
+        assert_accurate_gradients(stage, *shape.random_inputs(dtype), causal=True, **INDICES[choice](shape))
+        assert_accurate(stage, *few.random_inputs(dtype), **INDICES[choice](few))
+
+
+@for_each(case("gpu.hopper", F16, "forward/5_hopper_wide.cu", "backward/5_hopper_wide.cu"))
+def test_indices_on_latent_heads(stage, dtype, emulated):
+    shape = Shape(1, 20, 1, 3, 200, 576, 512)
+    with emulated():
+        q, k, _ = on("gpu", *shape.random_inputs(dtype))
+        assert_accurate_gradients(stage, q, k, k[..., :512], **INDICES["tokens"](shape))
+
+
+@for_each(case("gpu.hopper", F16, "tools/mask_tiles.cu"))
+def test_a_mask_with_empty_and_full_tiles(stage, dtype, emulated):
+    with emulated():
+        assert_accurate(stage, *Shape(1, 1, 1, 130, 400, 64, 64).random_inputs(dtype), mask=np.tri(130, 400, 140, bool))
 
 
 @pytest.mark.slow

@@ -56,6 +56,17 @@ def with_gradients(function):
     return run
 
 
+def test_indices():
+    chosen = jax.lax.top_k(*normal((2, 4, 37, 10)), 3)[1]
+    hidden = jnp.where(jax.nn.one_hot(chosen, 10).sum(-2), 0, -jnp.inf).repeat(5, -1)
+
+    @jax.jit
+    def ours(chosen, *inputs):
+        return with_gradients(lambda *x: attention(*x, indices=chosen, index_block=(1, 5), return_lse=True))(*inputs)
+
+    assert_close(ours(chosen, *normal()), with_gradients(lambda *x: plain(*x, bias=hidden))(*normal()))
+
+
 @pytest.mark.parametrize("wrap", [jax.jit, lambda function: function], ids=["jit", "eager"])
 def test_gradients_reach_everything_and_come_from_lse_too(wrap):
     def using(attend):

@@ -63,6 +63,26 @@ def test_gradients_reach_everything_and_come_from_lse_too():
     assert_same_with_gradients(lambda: ours()[1], lambda: plain(q, k, v, True, edit, sinks)[1], q, k, sinks)
 
 
+@pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_indices(compiles):
+    q, k, v = leaves()
+    chosen = torch.rand(2, 4, 37, 10).topk(3).indices
+    hidden = torch.full((2, 4, 37, 10), -math.inf).scatter(-1, chosen, 0).repeat_interleave(5, -1)
+
+    def ours():
+        return attention(q, k, v, indices=chosen, index_block=(1, 5))
+
+    ours = torch.compile(ours, fullgraph=True, backend="aot_eager") if compiles else ours
+    assert_same_with_gradients(ours, lambda: plain(q, k, v, edit=lambda scores: scores + hidden)[0], q, k, v)
+
+
+def test_gradients_are_laid_out_as_their_inputs_are():
+    inputs = [x.transpose(1, 2) for x in leaves(*SHAPE.arrays("blhd"))]
+    gradients = torch.autograd.grad(attention(*inputs).sum(), inputs)
+    assert [x.stride() for x in gradients] == [x.stride() for x in inputs]
+    torch.testing.assert_close(gradients, torch.autograd.grad(plain(*inputs)[0].sum(), inputs), atol=1e-4, rtol=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_option_of_the_matrix_as_it_is_written_for_numpy(name):

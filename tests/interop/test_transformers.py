@@ -199,9 +199,30 @@ def test_a_keyword_that_it_does_not_know_is_refused_if_the_layer_means_it():
     ours(**inputs, meant_for_another_layer=torch.ones(1))
     with pytest.raises(attnkit.UnsupportedError, match="output_attentions"):
         ours(**inputs, output_attentions=True)
-    sparse, _ = models("deepseek_v32", **DECODERS["deepseek_v3"], index_topk=4, index_head_dim=16, index_n_heads=2)
-    with pytest.raises(attnkit.UnsupportedError, match="passes indices=, which attnkit does not know"):
-        sparse(**inputs)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return transformers.AttentionInterface()["attnkit"](self, x, x, x, None, novel_gate=x)
+
+    with pytest.raises(attnkit.UnsupportedError, match="Layer passes novel_gate=, which attnkit does not know"):
+        Layer()(torch.ones(1, 1, 2, 4))
+
+
+def test_a_model_that_chooses_its_keys(monkeypatch):
+    pair = models("deepseek_v32", **DECODERS["deepseek_v3"], index_topk=4, index_head_dim=16, index_n_heads=2)
+    layers, inputs, seen = library("attnkit.interop.transformers.layers"), padded(), []
+    usual = layers.attention
+    monkeypatch.setattr(layers, "attention", lambda *x, **options: seen.append(options) or usual(*x, **options))
+    assert_like_eager(pair, inputs, inputs["attention_mask"])
+    assert {each["indices"].shape for each in seen} == {(3, 1, 21, 4)}
+    found, wanted = (model.generate(inputs["input_ids"][:1], max_new_tokens=4) for model in pair)
+    assert torch.equal(found, wanted)
+
+
+def test_a_key_that_a_model_chooses_twice_counts_once():
+    attend, x = transformers.AttentionInterface()["attnkit"], torch.randn(1, 2, 3, 8)
+    found = attend(torch.nn.Module(), x, x, x, None, indices=torch.tensor([[[2, 0, 2, 1, 3]] * 3]))[0]
+    torch.testing.assert_close(found, attend(torch.nn.Module(), x, x, x, None)[0])
 
 
 @pytest.mark.parametrize(

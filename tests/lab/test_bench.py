@@ -13,9 +13,10 @@ from attnkit.bench.__main__ import main
 from attnkit.device import launch
 from attnkit.dispatch import registry
 from attnkit.dispatch.plans import Plan
-from attnkit.lab.timing import checking
+from attnkit.lab.timing import checking, costs
 from attnkit.lab.workloads import grids, specs
 from attnkit.lab.workloads.cached import Cached
+from attnkit.lab.workloads.extras import NO_EXTRAS
 from attnkit.verify.cases import Shape
 
 SMALL = ["--seq_len", "40", "--num_heads", "2", "--head_dim", "16", "--device", "cpu"]
@@ -300,3 +301,13 @@ def test_the_programs_that_are_compiled_ahead_are_the_ones_that_run():
             attnkit.attention(*task.inputs, stage=stage)
     assert launches
     assert plan.gpu_programs() == {each.function.program for each in launches}
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_random_indices_are_visible_and_their_pairs_are_counted(causal):
+    shape, extras = Shape(2, 4, 2, 37, 50, 8, 8), NO_EXTRAS.sparse((3, 4), 6)
+    task = specs.Workload("cpu", F32, shape, causal, extras).task()
+    lists = np.sort(task.operands.indices)
+    assert ((lists[..., 1:] > lists[..., :-1]) | (lists[..., 1:] < 0)).all()
+    assert (lists[0, 0, 0] >= 0).sum() == (4 if causal else 6)
+    assert costs.flops(task) == costs._visible_flops(task) > 0

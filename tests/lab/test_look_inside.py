@@ -128,12 +128,25 @@ def test_one_bright_key_among_a_million_is_drawn():
         ({"causal": True, "q_offset": 4}, [[2, 1, 0], [2, 2, 1], [2, 2, 2]]),
         ({"window": (2, 0)}, [[1, 0, 0], [1, 1, 0], [0, 1, 1]]),
         ({"mask_mod": gallery.documents([0] * 4 + [1] * 7)}, [[2, 0, 0], [0, 2, 2], [0, 2, 2]]),
-        ({"mask": np.eye(11, dtype=bool)}, [[1, 1, 1]] * 3),
+        ({"mask": np.eye(11, dtype=bool)}, [[1, 0, 0], [0, 1, 0], [0, 0, 1]]),
         ({"cu_seqlens_q": [0, 3, 11], "cu_seqlens_k": [0, 3, 11], "sequence": 1, "causal": True}, [[1, 0], [2, 1]]),
     ],
 )
 def test_the_tiles_of_a_mask(options, tiles):
     assert lab.mask(11, block_q=4, block_kv=4, **options).tiles.tolist() == tiles
+
+
+def test_the_tiles_of_indices_and_of_a_mask_array():
+    chosen = lab.mask(
+        6, block_q=2, block_kv=2, indices=[[1, -1], [1, 0], [2, 2], [-1, -1], [2, 0], [0, 2]], index_block=(1, 2)
+    )
+    assert chosen.tiles.tolist() == [[1, 2, 0], [0, 0, 1], [2, 0, 2]]
+    assert chosen.figure().axes[0].images[0].get_array()[0].tolist() == [0, 0, 1, 1, 0, 0]
+    assert lab.mask(6, block_q=2, block_kv=2, mask=np.tri(6, dtype=bool)).tiles.tolist() == [
+        [1, 0, 0],
+        [2, 1, 0],
+        [2, 2, 1],
+    ]
 
 
 def test_the_picture_of_a_mask():

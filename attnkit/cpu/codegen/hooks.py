@@ -112,7 +112,9 @@ def _keys_per_vector(acc_dtype: np.dtype, along: str) -> int:
 def _edit_scores(plain_hook: int, variant: Variant, acc_dtype: np.dtype, along: str) -> Any:
     code, scalar, step = variant.hooks, acc_dtype.type, _keys_per_vector(acc_dtype, along)
     # Numba leaves out a branch on a constant, so it never meets a function that is None.
-    changes, hides, is_one_query = bool(code.score), bool(code.visible), along == "kv_pos"
+    changes, hides = bool(code.score), bool(code.visible)
+    # `classify` does not look at a mask array, and one query has too few vectors to be worth it.
+    always_hides = variant.has_mask or along == "kv_pos"
     change: Any = code.score and expressions.on_vector(code.score, along)
     hide: Any = code.visible and expressions.on_vector(code.visible, along, -math.inf)
     classify: Any = code.coverage and expressions.on_tile(code.coverage)
@@ -126,8 +128,7 @@ def _edit_scores(plain_hook: int, variant: Variant, acc_dtype: np.dtype, along: 
             for i in range(vectors):
                 scores[i] = change(args, (b, h, q_pos, kv_pos + i * step), scores[i], biases, masks, i)
         if hides:  # noqa: SIM102
-            # One query has too few vectors to be worth classifying.
-            if is_one_query or classify(args, (b, h, q_pos, q_pos + queries - 1, kv_pos, kv_pos + keys - 1)) != WHOLE:
+            if always_hides or classify(args, (b, h, q_pos, q_pos + queries - 1, kv_pos, kv_pos + keys - 1)) != WHOLE:
                 for i in range(vectors):
                     scores[i] = hide(args, (b, h, q_pos, kv_pos + i * step), scores[i], biases, masks, i)
         if plain_hook:

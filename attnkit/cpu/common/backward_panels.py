@@ -30,32 +30,40 @@ def panel_at(job: Any, scratch: int, query: int, scalar: Any) -> Any:
 
 @jit.inline
 def start_chunk(job: Any, scratch: int, batch: int, head: int, first: int, queries: int, scalar: Any) -> None:
-    """Packs q and d_out both ways: as rows, cut into vectors, and as panels."""
-    rows = vectors_at(scratch + job.rows_at, scalar)
-    lanes, zero = lane_count(rows), filled(rows, 0)
-    for i in range(0, queries, lanes):
-        count, (q, _, d_q, row) = min(lanes, queries - i), panel_at(job, scratch, i, scalar)
-        for column in range(job.dim_vectors + job.v_dim_vectors):
-            of_q, square = column < job.dim_vectors, advance(rows, column * job.block_q + i)
-            tensor, left = (job.q, column * lanes) if of_q else (job.d_out, (column - job.dim_vectors) * lanes)
-            width = min(lanes, (job.dim if of_q else job.v_dim) - left)
-            for lane in range(0 if width < lanes else count, lanes):
-                square[lane] = zero
-            start = row_address(tensor, batch, head, first + i) + left * tensor.column_stride
-            strides = tensor.row_stride, tensor.column_stride
-            call(job.read_rows, (start, *strides, count, width, address_of(square), lanes))
-            if of_q:
-                for lane in range(count):
-                    square[lane] = square[lane] * filled(rows, job.q_scale)
-            transpose(square, advance(q, column * lanes))
-        for d in range(job.dim_vectors * lanes + SPARE_ROWS):
-            d_q[d] = zero
+    for i in range(0, queries, job.lanes):
+        start_panel(job, scratch, i, (batch, head, first + i, min(job.lanes, queries - i)), 1, scalar)
 
-        row[LSE_HI], row[LSE_LO], row[DELTA] = zero, filled(rows, np.inf), zero  # lanes with no query get weights of 0
-        stats = advance(at_address(job.row_stats, scalar), (batch * job.heads + head) * job.q_len + first + i)
+
+@jit.inline
+def start_panel(job: Any, scratch: int, query: int, source: Any, heads: int, scalar: Any) -> None:
+    """Packs q and d_out both ways: as rows, cut into vectors, and as a panel.
+
+    `source` is (batch, head, first row, rows). If there are several `heads`, their rows follow each other on the lanes.
+    """
+    (batch, head, first, count), rows = source, vectors_at(scratch + job.rows_at, scalar)
+    lanes, zero, (q, _, d_q, row) = lane_count(rows), filled(rows, 0), panel_at(job, scratch, query, scalar)
+    for column in range(job.dim_vectors + job.v_dim_vectors):
+        of_q, square = column < job.dim_vectors, advance(rows, column * job.block_q + query)
+        tensor, left = (job.q, column * lanes) if of_q else (job.d_out, (column - job.dim_vectors) * lanes)
+        width, strides = min(lanes, (job.dim if of_q else job.v_dim) - left), (tensor.row_stride, tensor.column_stride)
+        for lane in range(0 if width < lanes else heads * count, lanes):
+            square[lane] = zero
+        for h in range(heads):
+            start = row_address(tensor, batch, head + h, first) + left * tensor.column_stride
+            call(job.read_rows, (start, *strides, count, width, address_of(advance(square, h * count)), lanes))
+        if of_q:
+            for lane in range(heads * count):
+                square[lane] = square[lane] * filled(rows, job.q_scale)
+        transpose(square, advance(q, column * lanes))
+    for d in range(job.dim_vectors * lanes + SPARE_ROWS):
+        d_q[d] = zero
+
+    row[LSE_HI], row[LSE_LO], row[DELTA] = zero, filled(rows, np.inf), zero  # lanes with no query get weights of 0
+    for h in range(heads):
+        stats = advance(at_address(job.row_stats, scalar), (batch * job.heads + head + h) * job.q_len + first)
         for stat in range(3):
             for lane in range(count):
-                as_scalars(advance(row, stat))[lane] = stats[stat * job.rows + lane]
+                as_scalars(advance(row, stat))[h * count + lane] = stats[stat * job.rows + lane]
 
 
 @jit.inline
@@ -73,7 +81,7 @@ def add_rows(tensor: Any, start: int, rows: int, width: int, source: Any, factor
 
 @jit.inline
 def add_to_keys(job: Any, scratch: int, batch: int, head: int, first: int, keys: int, scalar: Any) -> None:
-    """Moves a block's accumulators into d_k and d_v."""
+    """Adds a block's accumulators to d_k and d_v. Given `scratch` some vectors further on, it adds later keys."""
     for column in range(job.dim_vectors + job.v_dim_vectors):
         acc = advance(vectors_at(scratch + job.dkv_acc_at, scalar), column * job.padded_keys)
         of_k, lanes = column < job.dim_vectors, lane_count(acc)
@@ -82,15 +90,23 @@ def add_to_keys(job: Any, scratch: int, batch: int, head: int, first: int, keys:
         if job.phase != FIND_LARGEST:
             start = row_address(tensor, batch, head, first) + left * tensor.column_stride
             add_rows(tensor, start, keys, width, acc, factor, scalar)
+
+
+@jit.inline
+def clear_key_sums(job: Any, scratch: int, keys: int, scalar: Any) -> None:
+    for column in range(job.dim_vectors + job.v_dim_vectors):
+        acc = advance(vectors_at(scratch + job.dkv_acc_at, scalar), column * job.padded_keys)
         for key in range(keys + SPARE_ROWS):
             acc[key] = filled(acc, 0)
 
 
 @jit.inline
-def finish_panel(job: Any, scratch: int, query: int, batch: int, head: int, first: int, rows: int, scalar: Any) -> None:
-    """Adds a panel's accumulator to d_q."""
-    square, _, d_q, _ = panel_at(job, scratch, query, scalar)  # q is no longer needed
+def finish_panel(job: Any, scratch: int, query: int, target: Any, heads: int, scalar: Any) -> None:
+    """Adds a panel's accumulator to d_q. The last three are as for `start_panel`."""
+    (batch, head, first, rows), (square, _, d_q, _) = target, panel_at(job, scratch, query, scalar)  # q is done with
     for left in range(0, job.dim, job.lanes):
         transpose(advance(d_q, left), square)
-        start = row_address(job.d_q, batch, head, first) + left * job.d_q.column_stride
-        add_rows(job.d_q, start, rows, min(job.lanes, job.dim - left), square, job.q_scale * job.score_scale, scalar)
+        for h in range(heads):
+            start = row_address(job.d_q, batch, head + h, first) + left * job.d_q.column_stride
+            width, factor = min(job.lanes, job.dim - left), job.q_scale * job.score_scale
+            add_rows(job.d_q, start, rows, width, advance(square, h * rows), factor, scalar)

@@ -60,17 +60,33 @@ def copy_pairs(function: int, tensor: Any, batch: int, head: int, pairs: Any, bu
 @jit.inline
 def start_panel(job: Any, panel: Any, batch: int, head: int, first: int, queries: int, buffer: Any) -> None:
     """Loads a panel's scaled queries, by way of `buffer`, and resets its state."""
+    reset_panel(job, panel)
+    put_queries(job, panel[0], (batch, head, first, queries), buffer, 0)
+    scale_queries(job, panel[0])
+
+
+@jit.inline
+def reset_panel(job: Any, panel: Any) -> None:
     q, earlier, recent = panel
     for i in range(panel_vectors(job.dim, job.v_dim)):
         q[i] = filled(q, 0)
     # Finite, so that a row with no visible key never meets inf - inf.
     earlier[ROW_MAX] = recent[ROW_MAX] = filled(q, job.lowest)
-    copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, job.pitch)
-    pitch = job.pitch
+
+
+@jit.inline
+def put_queries(job: Any, q: Any, rows: Any, buffer: Any, first_lane: int) -> None:
+    """Transposes `rows`, which are (batch, head, first, count), onto the lanes from `first_lane` on."""
+    (batch, head, first, queries), pitch = rows, job.pitch
+    copy_rows(job.read_rows, job.q, batch, head, first, queries, job.dim, buffer, pitch)
     for d in range(job.dim):
-        lanes = as_scalars(advance(q, d))
+        lanes = advance(as_scalars(advance(q, d)), first_lane)
         for lane in range(queries):
             lanes[lane] = buffer[lane * pitch + d]
+
+
+@jit.inline
+def scale_queries(job: Any, q: Any) -> None:
     for d in range(job.dim):
         q[d] = q[d] * filled(q, job.q_scale)
 
@@ -99,14 +115,21 @@ def finish_panel(
 ) -> None:
     """Normalises a panel's rows and writes them. Those from `unpadded` on are padding."""
     kahan_flush(job, panel)
-    _, state, _ = panel
+    write_results(job, panel[1], (batch, head, first, queries), unpadded, buffer, 0, scalar)
+
+
+@jit.inline
+def write_results(job: Any, state: Any, rows: Any, unpadded: int, buffer: Any, first_lane: int, scalar: Any) -> None:
+    """The reverse of `put_queries`."""
+    batch, head, first, queries = rows
     maxima, row_sums, out = advance(state, ROW_MAX), advance(state, ROW_SUM), advance(state, OUT)
-    for lane in range(queries):
+    for query in range(queries):
+        lane = first_lane + query
         row_max, row_sum = as_scalars(maxima)[lane], as_scalars(row_sums)[lane]
-        if lane >= unpadded:
+        if query >= unpadded:
             row_max, row_sum = scalar(job.lowest), scalar(0)
-        factor = scalar(end_row(job, batch, head, first + lane, row_max, row_sum, scalar))
-        row = advance(buffer, lane * job.pitch)
+        factor = scalar(end_row(job, batch, head, first + query, row_max, row_sum, scalar))
+        row = advance(buffer, query * job.pitch)
         for d in range(job.v_dim):
-            row[d] = as_scalars(advance(out, d))[lane] * factor if lane < unpadded else 0
+            row[d] = as_scalars(advance(out, d))[lane] * factor if query < unpadded else 0
     copy_rows(job.write_rows, job.out, batch, head, first, queries, job.v_dim, buffer, job.pitch)

@@ -68,24 +68,35 @@ _FORWARD = [
     *fields("lowest", c_double),  # the lowest finite score
 ]
 
+# For the kernels that take `indices`, which are int32 here. cpu/index_lists.py describes the fields.
+_SPARSE = [
+    *fields("indices", TENSOR.structure),
+    *fields("index_queries index_keys index_count heads_per_index packed_heads panel_heads panel_queries"),
+    *fields("task_panels causal has_variant runs_at one_head_at"),
+]
+
 JOB = Record(
     *_FORWARD,
     *fields("block_kv threads"),
     *fields("multiply narrow_at narrow_pitch transposed_at"),  # for AMX
 )
 DECODE_JOB = Record(*_FORWARD, *fields("partials lists_at phase causal acc_bytes input_bytes v_in_k"))
-BACKWARD_JOB = Record(
+SPARSE_JOB = Record(*_FORWARD, *_SPARSE, *fields("block_kv"))
+_BACKWARD = [
     *_ATTENTION,
     *fields("d_out d_q d_k d_v", TENSOR.structure),
     *fields("row_stats rows round phase block_kv padded_keys dim_vectors v_dim_vectors"),
     *fields("d_scores_at factors_at planes_at plane_bytes weights_at d_dots_at dkv_acc_at rows_at"),
     *fields("find_derivatives has_derivative add_param_grads param_count param_grads limbs starts has_bias_grad"),
     *fields("bias_grad", TENSOR.structure),  # only its strides are used, and they count elements
-)
+]
+BACKWARD_JOB = Record(*_BACKWARD)
+SPARSE_BACKWARD_JOB = Record(*_BACKWARD, *_SPARSE, *fields("shards"))  # it starts alike, for param_grads.py
 
 # An entry of the sequence table. Tasks are numbered by sequence and then by head, and a last entry holds their count.
 SEQUENCE = Record(*fields("first_task"), *fields(" ".join(Sequences._fields)))
 
 # Numba can read a global, but not an attribute of one.
 JOB_TYPE, DECODE_JOB_TYPE, BACKWARD_JOB_TYPE = JOB.type, DECODE_JOB.type, BACKWARD_JOB.type
+SPARSE_JOB_TYPE, SPARSE_BACKWARD_JOB_TYPE = SPARSE_JOB.type, SPARSE_BACKWARD_JOB.type
 SEQUENCE_TYPE, SEQUENCE_BYTES = SEQUENCE.type, SEQUENCE.dtype.itemsize

@@ -18,9 +18,9 @@ from attnkit.cpu.simd_backward import GROUP, chunk_rows
 from attnkit.utils.sizes import ceil_div, round_up
 from attnkit.variants.derivative import BIAS
 
-_BLOCK_KV = 128
+BLOCK_KV = 128
 _MIN_FLOPS_PER_THREAD = 2_000_000
-_COST_OVER_FORWARD = 4
+COST_OVER_FORWARD = 4
 
 
 class _Work(NamedTuple):
@@ -45,18 +45,19 @@ def _divide(sequences: Sequences, kv_heads: int, group: int) -> _Work:
 def run(
     problem: Problem, operands: Operands, backward: BackwardOperands, row_stats: np.ndarray, max_threads: int
 ) -> None:
-    work, layout = _divide(problem, operands, problem.kv_heads, problem.group), _layout(problem)
+    work = _divide(problem, operands, problem.kv_heads, problem.group)
+    sizes = layout(problem, min(chunk_rows.py_func(problem.q_len), problem.q_len), min(BLOCK_KV, problem.kv_len))
     flops = 5 * problem.rows * problem.kv_len * (problem.dim + problem.v_dim)
     threads = max(1, min(max_threads, work.table.tasks, flops // _MIN_FLOPS_PER_THREAD))
-    cost = _COST_OVER_FORWARD * problem.heads * work.pairs * interrupts.pair_cost(problem)
-    buffer = scratch.take(threads * layout["scratch_per_thread"])
+    cost = COST_OVER_FORWARD * problem.heads * work.pairs * interrupts.pair_cost(problem)
+    buffer = scratch.take(threads * sizes["scratch_per_thread"])
 
     results = {"d_q": backward.d_q, "d_k": backward.d_k, "d_v": backward.d_v}
-    accs = {name: _zeroed_accumulator(result, problem.acc_dtype) for name, result in results.items()}
+    accs = {name: zeroed_accumulator(result, problem.acc_dtype) for name, result in results.items()}
     values = fields.common(problem, operands, work.table, buffer)
     values |= {name: fields.tensor(acc) for name, acc in accs.items()}
-    values |= _derivative_fields(problem, backward.param_grads, values["keep_alive"])
-    values.update(layout, d_out=fields.tensor(backward.d_out), row_stats=address(row_stats), rows=problem.rows)
+    values |= derivative_fields(problem, backward.param_grads, values["keep_alive"])
+    values.update(sizes, d_out=fields.tensor(backward.d_out), row_stats=address(row_stats), rows=problem.rows)
 
     job, worker = BACKWARD_JOB.fill({**values, "phase": ADD, "round": 0}), simd_backward.worker(problem.acc_dtype)
     for phase in backward.param_grads.phases if backward.param_grads else [ADD]:
@@ -69,13 +70,13 @@ def run(
             result[...] = accs[name]
 
 
-def _zeroed_accumulator(result: np.ndarray, acc_dtype: np.dtype) -> np.ndarray:
+def zeroed_accumulator(result: np.ndarray, acc_dtype: np.dtype) -> np.ndarray:
     acc = result if result.dtype == acc_dtype else np.empty(result.shape, acc_dtype)
     acc.fill(0)
     return acc
 
 
-def _derivative_fields(problem: Problem, grads: ParamGrads | None, keep_alive: list[Any]) -> dict[str, Any]:
+def derivative_fields(problem: Problem, grads: ParamGrads | None, keep_alive: list[Any]) -> dict[str, Any]:
     """The fields for the derivative of a variant's score, and for the gradients of its parameters."""
     derivative, dtype = problem.derivative, problem.acc_dtype
     params = derivative.sources if derivative else ()
@@ -97,12 +98,11 @@ def _derivative_fields(problem: Problem, grads: ParamGrads | None, keep_alive: l
     }
 
 
-def _layout(problem: Problem) -> dict[str, int]:
+def layout(problem: Problem, queries: int, keys: int) -> dict[str, int]:
     """The fields for tile sizes and one thread's scratch. A plane is a vector for each key of a block."""
     itemsize, vector = problem.acc_dtype.itemsize, HOST.vector_bytes
     lanes, pitch = vector // itemsize, fields.row_pitch(max(problem.dim, problem.v_dim), itemsize)
-    padded_keys = min(_BLOCK_KV, problem.kv_len) + SPARE_ROWS
-    block_q = round_up(min(chunk_rows.py_func(problem.q_len), problem.q_len), lanes)
+    padded_keys, block_q = keys + SPARE_ROWS, round_up(queries, lanes)
     dim_vectors, v_dim_vectors = ceil_div(problem.dim, lanes), ceil_div(problem.v_dim, lanes)
     plane_bytes, block_bytes = padded_keys * vector, round_up(padded_keys * pitch * itemsize, vector)
     variant_plane = plane_bytes if problem.variant else 0
@@ -126,7 +126,7 @@ def _layout(problem: Problem) -> dict[str, int]:
         "plane_bytes": plane_bytes,
         "lanes": lanes,
         "block_q": block_q,
-        "block_kv": _BLOCK_KV,
+        "block_kv": BLOCK_KV,
         "padded_keys": padded_keys,
         "pitch": pitch,
         "dim_vectors": dim_vectors,

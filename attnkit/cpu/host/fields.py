@@ -29,7 +29,7 @@ def tensor(array: np.ndarray) -> bytes:
     return TENSOR.pack(array.ctypes.data, *array.strides)
 
 
-def _broadcast_tensor(array: np.ndarray | None) -> bytes:
+def broadcast_tensor(array: np.ndarray | None) -> bytes:
     return NO_TENSOR if array is None else TENSOR.pack(array.ctypes.data, *broadcast_strides(array))
 
 
@@ -63,8 +63,8 @@ def common(
         "q": tensor(operands.q),
         "k": tensor(operands.k),
         "v": tensor(operands.v),
-        "bias": _broadcast_tensor(operands.bias),
-        "mask": _broadcast_tensor(operands.mask),
+        "bias": broadcast_tensor(operands.bias),
+        "mask": broadcast_tensor(operands.mask),
         "args": args,
         "sequence_table": table.address,
         "scratch": buffer.start,

@@ -18,14 +18,16 @@ struct Shared {
 NEEDS_SHARED_MEMORY(Shared)
 
 // The rows [first, end) of an input, which are multiplied by `factor` as they are loaded.
-struct Operand {
-  Matrix<const Element> matrix;
+template <class Source> struct Operand {
+  Source matrix;
   int first, end, columns;
   Sum factor;
 };
+template <class Source> Operand(Source, int, int, int, Sum) -> Operand<Source>;
 
 // dots += resident * transpose(streamed)
-INLINE void add_dots(ThreadTile& dots, const Operand& resident, const Operand& streamed, Shared& shared) {
+template <class Resident, class Streamed>
+INLINE void add_dots(ThreadTile& dots, const Resident& resident, const Streamed& streamed, Shared& shared) {
   for (int d = 0; d < resident.columns; d += DOT_SLICE) {
     shared.resident.load(resident.matrix, resident.first, resident.end, d, resident.columns, resident.factor);
     shared.streamed.load(streamed.matrix, streamed.first, streamed.end, d, resident.columns, streamed.factor);
@@ -40,7 +42,7 @@ template <int Width> struct Gradient {
   Vec4 slices[Width / VALUE_SLICE][ROWS] = {};
 
   // gradient += factors * streamed
-  INLINE void add(const ThreadTile& factors, const Operand& streamed, Shared& shared) {
+  template <class Streamed> INLINE void add(const ThreadTile& factors, const Streamed& streamed, Shared& shared) {
     Sum ones[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r) {
       ones[r] = 1;
@@ -56,8 +58,8 @@ template <int Width> struct Gradient {
   }
 
   // Adds the chunk so far to the result, with Kahan compensation, and multiplies the total by `factor`.
-  INLINE void flush_chunk(Matrix<Element> result, const Outputs& outputs, int top, int columns, bool is_first,
-                          Sum factor) {
+  template <class Result>
+  INLINE void flush_chunk(Result result, const Outputs& outputs, int top, int columns, bool is_first, Sum factor) {
     UNROLL for (int r = 0; r < ROWS; ++r)
       UNROLL for (int slice = 0; slice < Width / VALUE_SLICE; ++slice)
         UNROLL for (int i = 0; i < 4; ++i) {
@@ -69,6 +71,20 @@ template <int Width> struct Gradient {
         }
   }
 };
+
+// Stores both, if keys are gathered, for the kernel that makes d_k and d_v.
+INLINE void store_factors(const ThreadTile& weights, const ThreadTile& d_scores, const Params& p, const Backward& b,
+                          const WorkItem& item, Block block) {
+#if GATHERS_KEYS
+  UNROLL for (int r = 0; r < ROWS; ++r)
+    if (const int row = item.q_begin + thread_row<ROWS>(r); item.has_query(row))
+      UNROLL for (int c = 0; c < COLUMNS; ++c) {
+        const i64 index = b.factors.offset(p, item.number(p), row) + block.first + thread_column(c);
+        static_cast<Sum*>(b.factors.weights)[index] = weights[r][c];
+        static_cast<Sum*>(b.factors.d_scores)[index] = d_scores[r][c];
+      }
+#endif
+}
 
 // As in forward/3_flash.cu, a float32 or float64 result is summed in chunks, so that a long sum does not drift.
 constexpr int BLOCKS_PER_CHUNK = sizeof(Element) == sizeof(Sum) ? 64 : 1 << 30;
@@ -97,8 +113,9 @@ extern "C" __global__ __launch_bounds__(SIDE* SIDE) void flash_backward(
       const Operand streamed_ov{streamed.ov, step.block.first, item.end(STREAMED), p.v_dim, 1};
 
       ThreadTile weights = {}, d_scores = {};  // at first the dot products, and the weights' gradients
-      add_dots(weights, {resident.qk, top, item.end(RESIDENT), p.dim, resident_scale}, streamed_qk, shared);
-      if (MAKES_D_QK) add_dots(d_scores, {resident.ov, top, item.end(RESIDENT), p.v_dim, 1}, streamed_ov, shared);
+      add_dots(weights, Operand{resident.qk, top, item.end(RESIDENT), p.dim, resident_scale}, streamed_qk, shared);
+      if (MAKES_D_QK)
+        add_dots(d_scores, Operand{resident.ov, top, item.end(RESIDENT), p.v_dim, 1}, streamed_ov, shared);
       PairGradient pairs[ROWS * COLUMNS];
       UNROLL for (int r = 0; r < ROWS; ++r)
         UNROLL for (int c = 0; c < COLUMNS; ++c) pairs[r * COLUMNS + c] = {weights[r][c], d_scores[r][c]};
@@ -110,6 +127,7 @@ extern "C" __global__ __launch_bounds__(SIDE* SIDE) void flash_backward(
       UNROLL for (int r = 0; r < ROWS; ++r)
         UNROLL for (int c = 0; c < COLUMNS; ++c)
           weights[r][c] = pairs[r * COLUMNS + c].weight, d_scores[r][c] = pairs[r * COLUMNS + c].d_score;
+      store_factors(weights, d_scores, p, b, item, step.block);
       if (MAKES_D_QK) d_qk.add(d_scores, streamed_qk, shared);
       if (MAKES_D_V) d_v.add(weights, streamed_ov, shared);
     }

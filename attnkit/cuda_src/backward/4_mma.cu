@@ -87,9 +87,11 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
     Scores weights = {}, d_scores = {};  // at first the dot products, and the weights' gradients
     add_dots(weights, shared.resident_qk, first_row, shared.qk[stage]);
     if (MAKES_D_QK) add_dots(d_scores, shared.resident_ov, first_row, shared.ov[stage]);
-    UNROLL for (int t = 0; t < WARP_TILES; ++t)
+    UNROLL for (int t = 0; t < WARP_TILES; ++t) {
       warp_tiles[t].differentiate(weights[t], d_scores[t], p, b, resident_terms[t], shared.terms[stage], param_acc,
                                   [] {});
+      warp_tiles[t].store_factors(weights[t], d_scores[t], p, b);
+    }
     if (MAKES_D_V) add_rows(d_v, weights, shared.ov[stage]);
     if (MAKES_D_QK) add_rows(d_qk, d_scores, shared.qk[stage]);
     if (block.last) break;

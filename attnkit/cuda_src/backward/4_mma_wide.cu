@@ -56,6 +56,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_wide_backward(
     Fragment<BLOCK_STREAMED> weights = shared.dots.total(), d_scores;  // at first dot products and weights' gradients
     if (MAKES_D_QK) d_scores = shared.d_weights.total();
     warp_tile.differentiate(weights, d_scores, p, b, resident_terms, shared.terms[stage], param_acc, [] {});
+    if (my_slice() == 0) warp_tile.store_factors(weights, d_scores, p, b);
     if (MAKES_D_V) add_rows(gradient, weights, shared.ov[stage]);
     else add_rows(gradient, d_scores, shared.qk[stage]);
     if (block.last) break;

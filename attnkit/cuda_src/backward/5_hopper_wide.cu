@@ -15,7 +15,7 @@
 #include "wide/scorer.cuh"
 
 static_assert(BLOCK_RESIDENT == WARPGROUP_ROWS && BLOCK_STREAMED == BLOCK && CLUSTER == 1);
-constexpr int SHARED_CHUNKS = MAKES_D_QK ? VALUE_CHUNKS : 0, TERM_WARP = KEY_WARP + 1, TERM_STAGES = 2;
+constexpr int SHARED_CHUNKS = MAKES_D_QK ? VALUE_CHUNKS : 0, TERM_WARP = 3, TERM_STAGES = 2;
 constexpr bool HAS_TAIL = GRADIENT_DIM > VALUE_CHUNKS * CHUNK;
 
 struct Shared {
@@ -30,7 +30,8 @@ struct Shared {
 };
 NEEDS_SHARED_MEMORY(Shared)
 
-INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem item, Source qk, Source ov) {
+INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem item, const ptx::TensorMap& qk_map,
+                 const ptx::TensorMap& ov_map) {
   Loader loader(shared.tiles, shared.signals);
   Pipeline terms(shared.terms, shared.term_barriers);
   Steps<BLOCK> steps(p, item);
@@ -39,9 +40,13 @@ INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem it
     step.enter(p, item);
     const RowRange range = STREAMED == KEYS ? RowRange{item.batch, item.kv_head, item.kv_start(), item.kv_length(p)}
                                             : RowRange{item.batch, item.head, item.q_start(), item.q_length(p)};
-    if (MAKES_D_QK && !V_IN_K) loader.load_keys(ov, range, step.block.first, 0, V_DIM);
-    loader.load_keys(qk, range, step.block.first, SHARED_CHUNKS * CHUNK, DIM);
-    loader.load_values(MAKES_D_V ? ov : qk, range, step.block.first);
+    const Inputs inputs = inputs_of<STREAMED>(p, b, item);
+    const HeadSource qk{qk_map, range, inputs.qk, p.dim, DIM - PANEL_COLUMNS};
+    const HeadSource ov{ov_map, range, inputs.ov, p.v_dim, V_DIM - PANEL_COLUMNS};
+    if (MAKES_D_QK && !V_IN_K) loader.load_keys(ov, step.block.first, 0, V_DIM);
+    if (MAKES_D_QK) loader.load_values(qk, step.block.first);
+    loader.load_keys(qk, step.block.first, SHARED_CHUNKS * CHUNK, DIM);
+    if (MAKES_D_V) loader.load_values(ov, step.block.first);
     if (STREAMED == QUERIES && warp_index() == TERM_WARP)
       terms.write([&](StreamedTerms<BLOCK>& stage, ptx::Mbarrier& full) {
         stage.start_loading(p, b, item, step.block.first);
@@ -74,6 +79,8 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
 #if !MAKES_D_V
     // This product comes first, since the chunks of qk are still in use by the accumulators, or on their way.
     Scorer ahead = scorer;  // if v lies in k, both products read the same chunks
+    // The shuffle hides that from the compiler, which would keep all their descriptors in registers, and spill.
+    UNROLL for (auto& pipeline : ahead.values) pipeline.count = __shfl_sync(ALL_LANES, pipeline.count, 0);
     (V_IN_K ? ahead : scorer).start_dots<V_IN_K ? SHARED_CHUNKS : 0>(d_scores, resident_ov);
     scorer.finish_dots(d_scores, !V_IN_K);
 #endif
@@ -87,6 +94,7 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
     __syncwarp();
     scorer.write_weights(MAKES_D_V ? weights : d_scores, {{1, 1}}, step.block.last);
     scorer.send(0, ACCUMULATORS);
+    warp_tile.store_factors(weights, d_scores, p, b);
 
     if constexpr (HAS_TAIL) {
       PackedFragment<BLOCK> rounded;
@@ -118,11 +126,10 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void hopper_wide_backward(
   __syncthreads();
 
   auto item = [&] { return order.item<BLOCK_RESIDENT, RESIDENT>(p, blockIdx.x); };
-  const Source qk{qk_map, STREAMED == KEYS ? p.k : p.q, p.dim}, ov{ov_map, STREAMED == KEYS ? p.v : b.d_out, p.v_dim};
   auto accumulate = [&](int number) {
     Accumulator(shared.tiles, shared.signals, number).run([&](const Destination& to, auto& sums, int r, int left) {
       to.store<Element>(sums, r, left, gradient_columns(p));
     });
   };
-  run_roles([&] { load(shared, p, b, item(), qk, ov); }, [&] { score(shared, p, b, item()); }, accumulate);
+  run_roles([&] { load(shared, p, b, item(), qk_map, ov_map); }, [&] { score(shared, p, b, item()); }, accumulate);
 }

@@ -28,6 +28,19 @@ struct ParamGrads {
   i64 phase;
 };
 
+// The weights and the d_scores of some lists of gathered keys; see sparse/factors.cuh. Each is (lists, rows, pitch).
+struct ListFactors {
+  void *weights, *d_scores;  // of type Element from the tensor cores, and otherwise Sum
+  u32 first_list, lists;
+  int pitch;
+
+#if HAS_INDICES
+  INLINE i64 offset(const Params& p, u32 list, int row) const {
+    return (i64(list - first_list) * rows_per_list(p) + row) * pitch;
+  }
+#endif
+};
+
 struct Backward {
   Tensor<const Element> d_out;
   Tensor<Element> d_q, d_k, d_v;
@@ -37,4 +50,5 @@ struct Backward {
   Sum* d_sinks;
   ParamGrads param_grads;
   float4* dq_acc;  // see dq_acc.cuh
+  ListFactors factors;
 };

@@ -17,7 +17,7 @@ INLINE PairGradient differentiate_pair(Sum score, Sum d_weight, const Params& p,
                                        ParamGradAccumulator& param_acc) {
   const int query = RESIDENT == QUERIES ? resident : streamed, key = RESIDENT == QUERIES ? streamed : resident;
   const Pair pair = item.pair(query, key);
-  if (!item.has_query(query) || key >= item.kv_end || !causally_visible(pair)) return {0, 0};
+  if (!item.has_query(query) || !item.has_key(key) || !causally_visible(pair)) return {0, 0};
   if (!all_visible && !Variant::visible(p, pair, !HAS_MASK || item.mask(p)(query, key))) return {0, 0};
 
   const Sum bias = HAS_BIAS ? Sum(item.bias(p)(query, key)) : 0;

@@ -36,7 +36,8 @@ struct ParamGradAccumulator {
     UNROLL for (int s = 0; s < PARAM_READS; ++s) {
       i64 element = param_grads.starts[s] + partials[s].element;
       if (s == 0 && Derivative::has_bias_grad) {
-        const int index[4] = {item.batch, item.head, item.q_start() + query, item.kv_start() + key};
+        const int index[4] = {item.batch, item.head_of(query), item.q_start() + item.query_row(query),
+                              item.kv_start() + item.key_row(key)};
         UNROLL for (int axis = 0; axis < 4; ++axis) element += index[axis] * param_grads.bias_strides[axis];
       }
       if (element != elements[s]) {

@@ -9,6 +9,7 @@
 //   scores    = resident.qk * transpose(streamed.qk)      d_qk += d_scores * streamed.qk
 //   d_weights = resident.ov * transpose(streamed.ov)      d_v  += weights  * streamed.ov
 // where only the dKV pass has d_v. If d_k and d_v do not fit the registers together, each gets a pass of its own.
+// If keys are gathered there is no dKV pass: sparse/factors.cuh says what takes its place.
 #pragma once
 #include "backward/arguments.cuh"
 #include "common/walk.cuh"
@@ -17,24 +18,30 @@ constexpr Axis RESIDENT = MAKES_D_Q ? QUERIES : KEYS, STREAMED = MAKES_D_Q ? KEY
 constexpr bool MAKES_D_QK = MAKES_D_Q || MAKES_D_K;
 
 // One side's inputs: q and d_out, or k and v. Row 0 is the sequence's first.
-struct Inputs {
-  Matrix<const Element> qk, ov;
+template <class Source> struct Inputs {
+  Source qk, ov;
+
+  INLINE Inputs(const Source& qk, const Source& ov) : qk(qk), ov(ov) {}
 };
 
-template <Axis Side> INLINE Inputs inputs_of(const Params& p, const Backward& b, const Head& head) {
-  if (Side == KEYS) return {head.k(p), head.v(p)};
-  return {head.q(p), b.d_out.of(head.batch, head.head).from(head.q_start(), 0)};
+template <Axis Side> INLINE auto inputs_of(const Params& p, const Backward& b, const WorkItem& item) {
+  if constexpr (Side == KEYS) return Inputs(item.k(p), item.v(p));
+  else return Inputs(item.q(p), item.rows_of(b.d_out));
 }
 
 // Where the resident rows' gradients go. Padding, and tiles with nothing to stream, get zeros even if they hold NaN.
 struct Outputs {
-  Matrix<Element> d_qk, d_v;
+  decltype(WorkItem().rows_of(Tensor<Element>())) d_qk;
+  Matrix<Element> d_v;
   int end, padded_length;
 
   INLINE Outputs(const Params& p, const Backward& b, const WorkItem& item)
-      : d_qk(RESIDENT == KEYS ? b.d_k.of(item.batch, item.kv_head).from(item.kv_start(), 0)
-                              : b.d_q.of(item.batch, item.head).from(item.q_start(), 0)),
-        d_v(b.d_v.of(item.batch, item.kv_head).from(item.kv_start(), 0)),
+#if MAKES_D_Q
+      : d_qk(item.rows_of(b.d_q)),
+#else
+      : d_qk(b.d_k.of(item.batch, item.kv_head, item.kv_start())),
+#endif
+        d_v(b.d_v.of(item.batch, item.kv_head, item.kv_start())),
         end(item.begin(STREAMED) < item.end(STREAMED) ? item.end(RESIDENT) : 0),
         padded_length(RESIDENT == KEYS ? item.kv_padded_length(p) : item.q_padded_length(p)) {}
 
@@ -61,10 +68,13 @@ template <int Size> struct Steps {
   INLINE Steps(const Params& p, const WorkItem& item) : walk(p, item), head(item.head) {}
 
   INLINE Step next(const Params& p, WorkItem item) {
+#if HAS_INDICES && !MAKES_D_Q
+    head = walk.upcoming.head;  // a transposed list has the blocks of all the heads
+#endif
     Step step{{}, head};
     step.enter(p, item);
     step.block = walk.next(p, item);
-    if (RESIDENT == KEYS && step.block.last && head + 1 < (item.kv_head + 1) * p.group) {
+    if (RESIDENT == KEYS && !HAS_INDICES && step.block.last && head + 1 < (item.kv_head + 1) * p.group) {
       Step{{}, ++head}.enter(p, item);
       walk = {p, item};
       step.block.last = false;

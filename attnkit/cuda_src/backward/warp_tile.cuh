@@ -14,7 +14,7 @@ template <int Width> struct BackwardWarpTile {
   BackwardWarpTile() = default;
   INLINE BackwardWarpTile(const Params& p, const WorkItem& item, int top, Block block)
       : item(&item), top(top), block(block) {
-    if (!PAIR_IS_LONG) inputs.fetch(p, item, top, block.first);
+    if (!PAIR_IS_LONG) inputs.fetch(p, item, top, block);
   }
 
   // Turns `scores` from dot products into weights, and `d_weights` into the scores' gradients. It does not touch
@@ -33,6 +33,23 @@ template <int Width> struct BackwardWarpTile {
     };
     if constexpr (RESIDENT == QUERIES) with(resident);
     else with(streamed);
+  }
+
+  // Stores both, if keys are gathered, for the kernels that make d_k and d_v.
+  INLINE void store_factors(Fragment<Width>& weights, Fragment<Width>& d_scores, const Params& p,
+                            const Backward& b) const {
+#if GATHERS_KEYS
+    UNROLL for (int r = 0; r < 2; ++r) {
+      const int row = top + fragment_row(r), columns = item->has_query(row) ? Width : 0;
+      const i64 offset = b.factors.offset(p, item->number(p), row) + block.first;
+      auto store = [&](void* to, Fragment<Width>& from) {
+        const Matrix<Element> target{static_cast<Element*>(to) + offset, 0, 1};
+        store_row<Width, Width % 32 == 0>(target, 0, columns, [&](int c) { return from(r, c); });
+      };
+      store(b.factors.weights, weights), store(b.factors.d_scores, d_scores);
+    }
+    __syncwarp();
+#endif
   }
 
  private:
@@ -71,7 +88,7 @@ template <int Width> struct BackwardWarpTile {
       // A masked pair's derivative may be NaN, which a weight of 0 would not clear.
       if constexpr (HAS_DERIVATIVE) d_weights(r, c) = weight == 0 ? 0 : weight * d_weights(r, c);
       else if constexpr (MAKES_D_QK) d_weights(r, c) = weight * less_delta(r, c);
-      if (MAKES_D_V && !Variant::kept(p, pair(r, c))) weight = 0;
+      if ((MAKES_D_V || GATHERS_KEYS) && !Variant::kept(p, pair(r, c))) weight = 0;
     });
   }
 
@@ -81,6 +98,10 @@ template <int Width> struct BackwardWarpTile {
       scores.each([&](float& s, int r, int c) {
         s = Variant::visible(p, pair(r, c), inputs.mask(r, c)) ? s : minus_infinity();
       });
+    if constexpr (GATHERS_KEYS) {
+      if (!block.all_visible) hide_gathered_keys(scores, *item, top, block);
+      return;
+    }
     const Pair least_visible =
         RESIDENT == QUERIES ? item->pair(top, block.first + Width - 1) : item->pair(block.first, top + 15);
     if (!causally_visible(least_visible))

@@ -12,6 +12,6 @@ INLINE int gradient_columns(const Params& p) { return MAKES_D_V ? p.v_dim : p.di
 INLINE Destination gradient_row(const Params& p, const Backward& b, const WorkItem& item, int row) {
   const Outputs outputs(p, b, item);
   const float factor = !MAKES_D_V ? full_scale(p) : Variant::drops_weights ? p.dropout_rescale : 1;
-  Element* start = &(MAKES_D_V ? outputs.d_v : outputs.d_qk)(row, 0);
+  Element* start = MAKES_D_V ? &outputs.d_v(row, 0) : &outputs.d_qk(row, 0);
   return {outputs.has(row) ? start : nullptr, factor, RAGGED && row >= outputs.end, false};
 }

@@ -12,7 +12,7 @@ struct RowEpilogue {
     is_written = item.has_query(query) || is_padding;
     if (is_padding) row_sum = 0;
     if (HAS_SINKS) {  // a sink acts as one more key, whose value is 0
-      const Sum sink = p.sink(item.head), keys_max = row_sum == 0 ? LOWEST : row_max;
+      const Sum sink = p.sink(item.head_of(query)), keys_max = row_sum == 0 ? LOWEST : row_max;
       row_max = fmax(keys_max, sink);
       weight_scale = exp(keys_max - row_max);
       row_sum = row_sum * weight_scale + exp(sink - row_max);
@@ -25,7 +25,8 @@ struct RowEpilogue {
   INLINE Sum zero_if_padding(Sum value) const { return is_padding ? 0 : value; }
 
   INLINE void store_statistics(const Params& p, const WorkItem& item, int query) const {
-    if (is_written) p.store_row_statistics(item.batch, item.head, item.q_start() + query, row_max, row_sum);
+    const int row = item.q_start() + item.query_row(query);
+    if (is_written) p.store_row_statistics(item.batch, item.head_of(query), row, row_max, row_sum);
   }
 };
 

@@ -22,7 +22,7 @@ struct PageTable {
 };
 
 template <class T> struct PagedMatrix {
-  static constexpr bool is_paged = true;
+  static constexpr bool is_paged = true, has_row_stride = false;  // its `row_stride` holds only within a page
   T* data;
   i64 page_stride, row_stride, column_stride;
   PageTable table;

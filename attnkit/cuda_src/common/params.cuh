@@ -4,6 +4,7 @@
 // PAGED, true if k and v lie in pages; STORED, their type there, which is ELEMENT or int8.
 #pragma once
 #include "common/element.cuh"
+#include "common/index_lists.cuh"
 #include "common/pages.cuh"
 
 using Output = OUTPUT;
@@ -25,7 +26,8 @@ struct Params {
   KeyTensor k, v;
   Tensor<Output> out;
   Tensor<const Bias> bias;
-  Tensor<const u8> mask;
+  Tensor<const u8> mask, mask_tiles;  // the second is a summary of the first, or null; see mask_tiles.cuh
+  IndexLists indices;
   Sum *lse, *row_max, *row_sum;  // (batch, heads, q_len), contiguous; each may be null
   const void* sinks;             // (heads,)
   Side queries, keys;

@@ -4,7 +4,7 @@
 
 // One head of one sequence. Strides count elements, in 64 bits: an array may hold more than 2^31.
 template <class T> struct Matrix {
-  static constexpr bool is_paged = false;
+  static constexpr bool is_paged = false, has_row_stride = true;
   T* data;
   i64 row_stride, column_stride;
 

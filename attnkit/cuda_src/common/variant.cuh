@@ -17,6 +17,7 @@ struct Coverage {
 };
 
 // Plain attention. `coverage` is asked about the tile whose corners are `first` and `last`; `kept` is for dropout.
+// `coverage` takes a `mask` array to keep every pair. mask_tiles.cuh says what it really keeps.
 struct Plain {
   static constexpr bool changes_scores = false, hides_keys = false, drops_weights = false;
   static constexpr bool score_is_long = false, visible_is_long = false;  // too much code to unroll for each score

@@ -35,7 +35,7 @@ INLINE PrefixSum prefix_sum(i64 value) {
 INLINE int first_key_seen(const Params& p, const Sequence& sequence) {
   const int end = sequence.kv_length(p);
   int first = 0;
-  for (int step = 1 << 28; Variant::hides_keys && step >= BLOCK_KV; step /= 2) {
+  for (int step = 1 << 28; Variant::hides_keys && !HAS_INDICES && step >= BLOCK_KV; step /= 2) {
     if (first + step >= end) continue;
     const Pair first_pair = sequence.pair(0, first);
     const Pair last_pair = sequence.pair(sequence.q_length(p) - 1, first + step - 1);
@@ -51,7 +51,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void plan_splits(const Params p
   for (int index = threadIdx.x; index < p.sequences; index += THREADS) {
     const Sequence sequence(p, index);
     const int first_key = plan.shares[index].first_key = first_key_seen(p, sequence);
-    my_work += i64(sequence.kv_length(p) - first_key) * sequence.tiles(p);
+    my_work += i64(sequence.keys(p) - first_key) * sequence.tiles(p);
   }
   const i64 all_work = prefix_sum(my_work).of_all;
   const bool is_uniform = !__syncthreads_or(my_work > 1.1f * all_work / p.sequences);
@@ -65,7 +65,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void plan_splits(const Params p
       const Sequence sequence(p, index);
       const int first_key = plan.shares[index].first_key;
       tiles = sequence.tiles(p);
-      split_kv = plan.split(first_key, sequence.kv_length(p) - first_key, tiles, all_work, is_uniform);
+      split_kv = plan.split(first_key, sequence.keys(p) - first_key, tiles, all_work, is_uniform);
     }
     const i64 my_items = i64(tiles) * split_kv.splits;
     const PrefixSum sums = prefix_sum(my_items);

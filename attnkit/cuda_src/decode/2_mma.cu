@@ -23,7 +23,7 @@ NEEDS_SHARED_MEMORY(Shared)
 // Loads the queries as A operands. That happens only once for an item, so it reads global memory directly.
 INLINE void load_queries(OperandFragment<Element> (&queries)[DIM / 16], const Params& p, const WorkItem (&rows)[2]) {
   UNROLL for (int r = 0; r < 2; ++r) {
-    const auto q = rows[r].q(p).from(rows[r].q_begin, 0);
+    const Matrix<const Element> q{&rows[r].q(p)(rows[r].q_begin, 0), 0, p.q.column_stride};
     auto bits = [&](int c) -> u32 { return KeyTile<DIM>::column(c) < p.dim ? q(0, KeyTile<DIM>::column(c)).bits : 0; };
     UNROLL for (int c = 0; c < DIM / QUAD; c += 2) queries[c / 4].registers[c % 4 + r] = bits(c) | bits(c + 1) << 16;
   }
@@ -31,14 +31,14 @@ INLINE void load_queries(OperandFragment<Element> (&queries)[DIM / 16], const Pa
 
 INLINE void attend(const Params& p, const WarpSplit& item, Shared& shared) {
   auto& tiles = shared.tiles;
-  const auto k = item.k(p), v = item.v(p);
+  const auto k = item.Head::k(p), v = item.Head::v(p);  // the loader gathers for itself
   KeyLoader loader;
   SplitWalk walk(p, item);
   Block in_flight[STAGES - 1], newest{};
   auto start_loading_block = [&](int stage) {
     if (!newest.last) {
       newest = walk.next(p, item);
-      loader.move_to(k, newest.first, item.kv_end);
+      loader.move_to(k, item, newest.first);
       tiles.k[stage].load(loader, k, p.dim);
       tiles.v[stage].load(loader, v, p.v_dim);
     }
@@ -98,7 +98,7 @@ INLINE void attend(const Params& p, const WarpSplit& item, Shared& shared) {
 // Prefetches the first keys and values into L2 while the previous kernel ends, when memory would otherwise stand idle.
 // It does so only if their address needs no load, since the previous kernel's writes are not visible yet.
 INLINE void prefetch_first_block(const Params& p, const Plan& plan) {
-#if !PAGED
+#if !PAGED && !HAS_INDICES
   if (IS_PLANNED || COPY_BYTES < 16 || p.queries.offsets || p.keys.offsets || blockIdx.x >= plan.item_count(p)) return;
   const Split item(p, plan, blockIdx.x);
   const auto rows = threadIdx.x ? item.v(p) : item.k(p);

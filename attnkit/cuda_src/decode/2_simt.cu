@@ -41,7 +41,7 @@ template <int Count> INLINE Sum reduce_scatter(const Sum (&values)[Count]) {
 }
 
 INLINE void attend(const Params& p, const WarpSplit& item, WarpTotals& totals) {
-  const auto k = item.k(p), v = item.v(p);
+  const auto k = item.Head::k(p), v = item.Head::v(p);
   const int r_of_lane = lane() / SLICE_KEYS, key_of_lane = lane() % SLICE_KEYS;
   const WorkItem row = item.my_row(p, r_of_lane);
   Sum q[WARP_ROWS][DIM / WARP];
@@ -62,7 +62,7 @@ INLINE void attend(const Params& p, const WarpSplit& item, WarpTotals& totals) {
       Sum dots[WARP] = {};
       UNROLL for (int j = 0; j < SLICE_KEYS; ++j) {
         Sum key[DIM / WARP];
-        load_row(key, k, first + j, first + j < end ? p.dim : 0);
+        load_row(key, k, item.key_row(first + j), first + j < end ? p.dim : 0);
         UNROLL for (int r = 0; r < WARP_ROWS; ++r)
           UNROLL for (int c = 0; c < DIM / WARP; ++c) dots[r * SLICE_KEYS + j] += q[r][c] * key[c];
       }
@@ -81,7 +81,7 @@ INLINE void attend(const Params& p, const WarpSplit& item, WarpTotals& totals) {
       }
       UNROLL for (int j = 0; j < SLICE_KEYS; ++j) {
         Sum value[V_DIM / WARP];
-        load_row(value, v, first + j, first + j < end ? p.v_dim : 0);
+        load_row(value, v, item.key_row(first + j), first + j < end ? p.v_dim : 0);
         UNROLL for (int r = 0; r < WARP_ROWS; ++r) {
           const Sum key_weight = __shfl_sync(ALL_LANES, weight, r * SLICE_KEYS + j);
           UNROLL for (int c = 0; c < V_DIM / WARP; ++c) compensation[r][c] += key_weight * value[c];

@@ -17,8 +17,11 @@ NEEDS_SHARED_MEMORY(Shared)
 INLINE void merge_row(const Params& p, const Plan& plan, const SplitKv& split_kv, const Sequence& sequence,
                       const WorkItem& item, int query) {
   const int warps = blockDim.x / WARP, warp = warp_index(), splits = query < item.q_end ? split_kv.splits : 0;
-  const int row = query * p.group + item.head % p.group, tiles = sequence.tiles(p);
-  const int first_item = split_kv.first_item + item.kv_head * sequence.tiles_per_head(p) + row / TILE_ROWS;
+  const int packed = sequence.packed_heads(p), tiles = sequence.tiles(p);
+  const int first_query = HAS_INDICES ? query - query % sequence.MAX_PACKED_QUERIES : 0;
+  const int row = (query - first_query) * packed + item.head % packed;
+  const int first_item = split_kv.first_item + item.head / packed * sequence.tiles_per_head(p) +
+                         sequence.tiles_before(p, first_query) + row / TILE_ROWS;
   ptx::griddepcontrol_wait();
 
   Sum row_max = LOWEST;
@@ -72,11 +75,9 @@ extern "C" __global__ __launch_bounds__(MAX_WARPS* WARP) void merge_splits(
   item.move_by(head_index % p.heads);
   const SplitKv split_kv = plan.split_kv_of(p, index);
   const int first = split_kv.splits == 1 ? item.q_end : 0, end = sequence.is_decoded(p) ? item.q_padded_length(p) : 0;
-  NO_UNROLL for (int i = 0; i < heads_per_block && first < end; ++i, item.move_by(1)) {
-    item.kv_head = item.head / p.group;
+  NO_UNROLL for (int i = 0; i < heads_per_block && first < end; ++i, item.move_by(1))
     for (int query = first + blockIdx.x % blocks_per_head; query < end; query += blocks_per_head)
       merge_row(p, plan, split_kv, sequence, item, query);
-  }
   // Even with nothing to merge, this kernel must not end before the previous one, since the next waits only for this.
   if (blockIdx.x == 0) ptx::griddepcontrol_wait();
 }

@@ -4,8 +4,8 @@
 // Finding a row in its page takes a division and a load, which is too much to repeat for every vector of the row. So
 // each lane finds the address of one of its warp's keys, and passes it to the other lanes by shuffle.
 #pragma once
-#include "common/params.cuh"
 #include "common/shared_tile.cuh"
+#include "common/work.cuh"
 #include "ptx/cp_async.cuh"
 
 struct KeyLoader {
@@ -13,6 +13,7 @@ struct KeyLoader {
   static constexpr int WARPS = THREADS / WARP, WARP_KEYS = BLOCK_KV / WARPS, ACROSS = 8, DOWN = WARP / ACROSS;
   static_assert(WARP_KEYS <= WARP);
   int key, end;  // the key that this lane finds, and the end of the item's keys
+  int key_row;   // where that key lies in the sequence
   PageTable::Place place;
   int next_key = -1;
   u32 next_entry;
@@ -21,12 +22,13 @@ struct KeyLoader {
   static INLINE u32 row_of(u32 i) { return (i / DOWN * WARPS + threadIdx.x / WARP) * DOWN + i % DOWN; }
   static INLINE u32 my_row() { return row_of(lane() % WARP_KEYS); }
 
-  template <class Source> INLINE void move_to(const Source& source, int first_key, int key_end) {
-    key = first_key + my_row(), end = key_end;
+  template <class Source> INLINE void move_to(const Source& source, const WorkItem& item, int first_key) {
+    key = first_key + my_row(), end = item.kv_end, key_row = item.key_row(key);
     if constexpr (Source::is_paged) {
-      place = source.table.place(key == next_key ? next_entry : source.table.entry(source.sequence, key), key);
+      place = source.table.place(key_row == next_key ? next_entry : source.table.entry(source.sequence, key_row),
+                                 key_row);
       // Prefetch the page table's entry for the following block, which most often comes next.
-      next_entry = source.table.entry(source.sequence, next_key = key + BLOCK_KV);
+      next_entry = source.table.entry(source.sequence, next_key = key_row + BLOCK_KV);
     }
   }
 
@@ -37,7 +39,7 @@ struct KeyLoader {
     const i64 column_stride = COPY > 1 ? 1 : source.column_stride;
     u64 found;
     if constexpr (Source::is_paged) found = u64(source.row(place));
-    else found = u64(&source(key, 0));
+    else found = u64(&source(key_row, 0));
     const int rows = end - (key - int(my_row()));
 
 #pragma unroll(COPY == 8 ? WARP_KEYS : 1)

@@ -18,9 +18,9 @@ struct PackedWarpTile {
 
   INLINE void apply_variant(Fragment<BLOCK_KV>& scores, float scale, const Params& p) const {
     const int last_key = block.first + BLOCK_KV - 1;
-    const bool hides_none =
-        block.all_visible && last_key < item.kv_end && causally_visible(item.pair(item.q_begin, last_key));
-    if (SCALE_IS_DEFERRED && hides_none) return;
+    const bool is_inside =
+        GATHERS_KEYS || (last_key < item.kv_end && causally_visible(item.pair(item.q_begin, last_key)));
+    if (SCALE_IS_DEFERRED && block.all_visible && is_inside) return;
 
     // A long variant would take too long to compile if it were unrolled, so it goes through local memory.
     constexpr int COLUMNS = BLOCK_KV / QUAD;

@@ -13,7 +13,7 @@
 #include "ptx/pdl.cuh"
 
 // Whether 1_plan.cu runs. If all sequences have the same length and no keys are skipped, each block plans for itself.
-constexpr bool IS_PLANNED = RAGGED || Variant::hides_keys;
+constexpr bool IS_PLANNED = RAGGED || (Variant::hides_keys && !HAS_INDICES);
 
 // How one sequence is split. Its keys from `first_key` on make `splits` splits of `split_keys` keys. Its work items
 // start at `first_item`, and are ordered by split, then by key head, then by tile.
@@ -28,10 +28,29 @@ struct Sequence : Head {
 
   // Whether these kernels do this sequence. They take any number of queries on 8-bit keys, which no other kernel reads.
   INLINE bool is_decoded(const Params& p) const { return QUANTIZED || q_length(p) <= MAX_DECODED_QUERIES; }
-  // The rows for each key head. Row r is query r / group, in query head r % group of the group.
-  INLINE int rows(const Params& p) const { return is_decoded(p) ? q_length(p) * p.group : 0; }
-  INLINE int tiles_per_head(const Params& p) const { return ceil_div(rows(p), TILE_ROWS); }
-  INLINE int tiles(const Params& p) const { return p.heads / p.group * tiles_per_head(p); }
+
+#if HAS_INDICES
+  // Only the rows of one list can share a tile, and the keys that are split are those that a list has room for.
+  static constexpr int MAX_PACKED_QUERIES = INDEX_QUERIES;
+  static INLINE int packed_heads(const Params&) { return PACKED_HEADS; }
+  INLINE int keys(const Params& p) const { return p.indices.capacity * INDEX_KEYS; }
+#else
+  static constexpr int MAX_PACKED_QUERIES = MAX_OFFSET;
+  static INLINE int packed_heads(const Params& p) { return p.group; }
+  INLINE int keys(const Params& p) const { return kv_length(p); }
+#endif
+
+  // Row r is query r / packed_heads, in head r % packed_heads. Every MAX_PACKED_QUERIES queries start a new tile.
+  INLINE int tiles_of_queries(const Params& p, int queries) const {
+    return ceil_div(min(queries, MAX_PACKED_QUERIES) * packed_heads(p), TILE_ROWS);
+  }
+  INLINE int tiles_before(const Params& p, int query) const {
+    if (!HAS_INDICES) return tiles_of_queries(p, query);
+    const int whole_lists = query / MAX_PACKED_QUERIES;
+    return whole_lists * tiles_of_queries(p, query) + tiles_of_queries(p, query % MAX_PACKED_QUERIES);
+  }
+  INLINE int tiles_per_head(const Params& p) const { return is_decoded(p) ? tiles_before(p, q_length(p)) : 0; }
+  INLINE int tiles(const Params& p) const { return p.heads / packed_heads(p) * tiles_per_head(p); }
 };
 
 struct Plan {
@@ -56,7 +75,7 @@ struct Plan {
     if (IS_PLANNED) return shares[index];
     const Sequence sequence(p, 0);
     const int tiles = sequence.tiles(p);
-    SplitKv split_kv = split(0, p.kv_len, tiles, i64(p.kv_len) * tiles * p.sequences, true);
+    SplitKv split_kv = split(0, sequence.keys(p), tiles, i64(sequence.keys(p)) * tiles * p.sequences, true);
     split_kv.first_item = index * tiles * split_kv.splits;
     return split_kv;
   }

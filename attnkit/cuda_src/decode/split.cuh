@@ -12,13 +12,20 @@ struct Split : WorkItem {
     const SplitKv split_kv = plan.split_kv_of(p, owner);
     Sequence sequence(p, owner);
     const u32 within = index - split_kv.first_item, tile = within % sequence.tiles(p);
-    sequence.kv_head = tile / sequence.tiles_per_head(p);
-    sequence.move_by(sequence.kv_head * p.group);
-    first_row = tile % sequence.tiles_per_head(p) * TILE_ROWS;
-    rows = min(TILE_ROWS, sequence.rows(p) - first_row);
-
+    const u32 tile_of_head = tile % sequence.tiles_per_head(p);
+    sequence.move_by(tile / sequence.tiles_per_head(p) * sequence.packed_heads(p));
+    sequence.kv_head = HAS_INDICES ? sequence.head / p.group : tile / sequence.tiles_per_head(p);
+#if GATHERS_KEYS
+    const u32 list_tiles = sequence.tiles_of_queries(p, sequence.q_length(p));
+    first_row = tile_of_head % list_tiles * TILE_ROWS;
+    WorkItem::operator=({p, {p, sequence, int(tile_of_head / list_tiles) * INDEX_QUERIES}, first_row, TILE_ROWS});
+    rows = q_end - first_row;
+#else
+    first_row = tile_of_head * TILE_ROWS;
+    rows = min(TILE_ROWS, sequence.q_length(p) * p.group - first_row);
     const int first_query = first_row / p.group;
     WorkItem::operator=({p, sequence, first_query, ceil_div(first_row + rows, p.group) - first_query});
+#endif
     kv_begin = split_kv.first_key + within / sequence.tiles(p) * split_kv.split_keys;
     kv_end = min(kv_end, kv_begin + split_kv.split_keys);
     is_only_split = split_kv.splits == 1;
@@ -26,10 +33,10 @@ struct Split : WorkItem {
 
   // Row `r` of the block's tile, as a work item whose only query is `q_begin`.
   INLINE WorkItem row_of_tile(const Params& p, int r) const {
-    const u32 row = first_row + r;
+    const u32 row = first_row + r, group = GATHERS_KEYS ? 1 : p.group;  // a gathering item packs its heads itself
     WorkItem item = *this;
-    item.move_by(row % p.group);
-    item.q_begin = row / p.group;
+    item.move_by(row % group);
+    item.q_begin = row / group;
     item.q_end = item.q_begin + 1;
     return item;
   }

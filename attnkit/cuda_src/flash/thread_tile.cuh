@@ -26,9 +26,10 @@ template <int Rows, int Columns> struct Tile {
     const int thread = threadIdx.y * SIDE + threadIdx.x, top = thread / Columns, column = thread % Columns;
     const int rows = first_column + column < column_end ? row_end - first_row : 0;
     const Element* next = &source(first_row + top, first_column + column);
-    UNROLL for (int down = 0; down < Rows; down += STEP, next += STEP * source.row_stride) {
-      if constexpr (Source::is_paged) next = &source(first_row + top + down, first_column + column);
+    UNROLL for (int down = 0; down < Rows; down += STEP) {
       (*this)(top + down, column) = 0 <= first_row + top + down && top + down < rows ? factor * *next : 0;
+      if constexpr (Source::has_row_stride) next += STEP * source.row_stride;
+      else next = &source(first_row + top + down + STEP, first_column + column);
     }
   }
 };

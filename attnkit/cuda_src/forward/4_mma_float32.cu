@@ -116,7 +116,12 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void mma_forwa
   float dot_scale = 0;
   Softmax softmax;
   Fragment<V_DIM> out = {};
-  const bool several_chunks = item.kv_end - item.kv_begin > BLOCKS_PER_CHUNK * BLOCK_KV;
+#if HAS_INDICES && !GATHERS_KEYS
+  const int max_keys = walk.blocks.count * INDEX_KEYS;
+#else
+  const int max_keys = item.kv_end - item.kv_begin;
+#endif
+  const bool several_chunks = max_keys > BLOCKS_PER_CHUNK * BLOCK_KV;
   // Volatile, and indexed at run time: it takes both to keep this in local memory, out of the registers.
   volatile float earlier_chunks[V_DIM / 2];
   NO_UNROLL for (int i = 0; i < several_chunks * V_DIM / 2; ++i) earlier_chunks[i] = 0;
@@ -165,7 +170,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void mma_forwa
     mean_abs = sum_across<QUAD>(mean_abs) / p.v_dim;
     const bool all_zero = mean_abs == 0 && (row_sum == 0 || v_tile_scale.amax == 0);
     const bool is_accurate = columns_are_accurate && score_error_is_bounded(dot_scale, softmax.row_max[r]) &&
-                             (all_zero || value_error_is_bounded(mean_abs, row_sum, item.kv_end - item.kv_begin));
+                             (all_zero || value_error_is_bounded(mean_abs, row_sum, max_keys));
     const int query = first_query + fragment_row(r);
     const RowEpilogue epilogue(p, item, query, softmax.row_max[r], row_sum);
     const float factor =

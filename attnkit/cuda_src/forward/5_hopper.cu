@@ -19,7 +19,7 @@ constexpr int CONSUMERS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUME
 static_assert(BLOCK_Q % WARPGROUP_ROWS == 0 && (CONSUMERS == 2 || CONSUMERS == 3));
 
 using Loader = LOADER;
-constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : Variant::hides_keys ? 56 : Loader::REGISTERS;
+constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : SKIPS_BLOCKS ? 56 : Loader::REGISTERS;
 
 using QTile = SharedTile<WARPGROUP_ROWS, DIM>;
 using KTile = SharedTile<BLOCK_KV, DIM>;
@@ -30,15 +30,21 @@ constexpr int KV_STAGES = 2;
 constexpr int KV_BYTES = KV_STAGES * (sizeof(KTile) + sizeof(VTile)), MAX_TILE_BYTES = 226 * 1024;
 constexpr int Q_STAGES = KV_BYTES + 2 * CONSUMERS * sizeof(QTile) <= MAX_TILE_BYTES ? 2 : 1;
 
+// With `indices`, the producer would be late if it had to find both an item and its list. So a spare warp fetches each
+// item, one ahead. Other items differ more in length, and share out best if they are fetched as late as can be.
+constexpr bool FETCHES_AHEAD = HAS_INDICES && Loader::WARPS == 1;
+constexpr int JOB_STAGES = FETCHES_AHEAD ? 1 : 2;
+constexpr bool QUERIES_GO_FIRST = FETCHES_AHEAD && Q_STAGES > 1;  // they need no list, and come from main memory
+
 struct Shared {
   QTile q[CONSUMERS][Q_STAGES];
   KTile k[KV_STAGES];
   VTile v[KV_STAGES];
-  Job jobs[2];
-  Block blocks[4];  // if the variant skips blocks, the producer tells the consumers which ones come
+  Job jobs[JOB_STAGES];
+  Block blocks[4];  // if some blocks are skipped, the producer tells the consumers which ones come
   PipelineBarriers<Q_STAGES> q_barriers[CONSUMERS];
   PipelineBarriers<KV_STAGES> k_barriers, v_barriers;
-  PipelineBarriers<2> job_barriers;
+  PipelineBarriers<JOB_STAGES> job_barriers;
   PipelineBarriers<4> block_barriers;
 };
 NEEDS_SHARED_MEMORY(Shared)
@@ -52,16 +58,26 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
   Pipeline k_pipeline(shared.k, shared.k_barriers);
   Pipeline v_pipeline(shared.v, shared.v_barriers);
 
-  auto next_job = [&](bool first) { return schedule.next_job<BLOCK_Q>(job_writer, jobs, p, first); };
+  auto next_job = [&](bool first) {
+    return FETCHES_AHEAD ? jobs.pop() : schedule.next_job<BLOCK_Q>(job_writer, jobs, p, first);
+  };
   auto load = [](auto& pipeline, const auto& source, RowRange range, int first_row) {
     pipeline.write([&](auto& tile, ptx::Mbarrier& full) { Loader::load(tile, full, source, range, first_row); });
+  };
+  auto load_queries = [&](const WorkItem& item, u32 items_before) {
+    NO_UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
+      Pipeline q_pipeline(shared.q[consumer], shared.q_barriers[consumer]);
+      q_pipeline.count = items_before;
+      const RowRange queries{item.batch, item.head, item.q_start(), item.q_length(p)};
+      load(q_pipeline, q, queries, item.q_begin + consumer * WARPGROUP_ROWS);
+    }
   };
   auto load_values = [&](const WorkItem& item, int first_key) {
     load(v_pipeline, v, {item.kv_batch(p), item.kv_head, item.kv_start(), item.kv_length(p)}, first_key);
   };
   auto load_next_keys = [&](Walk<BLOCK_KV>& walk, const WorkItem& item) {
     const Block block = walk.next(p, item);
-    if constexpr (Variant::hides_keys) {
+    if constexpr (SKIPS_BLOCKS) {
       if (threadIdx.x == 0)
         blocks.write([&](Block& stage, ptx::Mbarrier& full) {
           stage = block;
@@ -79,13 +95,8 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
   Block block = load_next_keys(walk, job.item);
   for (u32 items_done = 0; job.exists; ++items_done) {
     const WorkItem item = job.item;
-    if constexpr (!Variant::hides_keys) block = (walk = {p, item}).next(p, item);  // recomputed, to save registers
-    NO_UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
-      Pipeline q_pipeline(shared.q[consumer], shared.q_barriers[consumer]);
-      q_pipeline.count = items_done;
-      const RowRange queries{item.batch, item.head, item.q_start(), item.q_length(p)};
-      load(q_pipeline, q, queries, item.q_begin + consumer * WARPGROUP_ROWS);
-    }
+    if constexpr (!SKIPS_BLOCKS) block = (walk = {p, item}).next(p, item);  // recomputed, to save registers
+    if (!QUERIES_GO_FIRST || items_done == 0) load_queries(item, items_done);
     NO_UNROLL while (!block.last) {
       const int first_key = block.first;
       block = load_next_keys(walk, item);
@@ -94,6 +105,7 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
     const int first_key = block.first;
     job = next_job(false);
     if (job.exists) {
+      if (QUERIES_GO_FIRST) load_queries(job.item, items_done + 1);
       walk = {p, job.item};
       block = load_next_keys(walk, job.item);
     }
@@ -126,7 +138,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   };
   Block block;
   auto begin_block = [&](const WorkItem& item, int first_key_if_none_skipped) {
-    if constexpr (Variant::hides_keys) block = blocks.pop();
+    if constexpr (SKIPS_BLOCKS) block = blocks.pop();
     else block = {first_key_if_none_skipped, true, first_key_if_none_skipped + BLOCK_KV >= item.kv_end};
     return WarpTile<BLOCK_KV>(p, item, item.q_begin + first_row, block);
   };
@@ -204,6 +216,8 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp < Loader::WARPS)
       produce(shared, p, schedule, {q_map, p.q, p.dim}, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim});
+    else if (FETCHES_AHEAD && threadIdx.x == WARP)
+      schedule.send_all_jobs<BLOCK_Q>(Pipeline(shared.jobs, shared.job_barriers), p);
   } else {
     ptx::setmaxnreg_inc<consumer_registers(CONSUMERS, PRODUCER_REGISTERS)>();
     consume(shared, p, warp / 4 - 1, warp - 4);

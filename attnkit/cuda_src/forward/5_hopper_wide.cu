@@ -23,12 +23,16 @@
 
 static_assert(BLOCK_Q == CLUSTER * WARPGROUP_ROWS);
 
-// It is not persistent: an item is so long that its start and end matter little.
+// A dense item is so long that its start and end matter little, so each has a block of its own. Lists of gathered keys
+// are shorter, so there the kernel is persistent, and one item's first loads overlap the last one's end.
 extern "C" __global__ __cluster_dims__(CLUSTER) __launch_bounds__(THREADS, 1) void hopper_wide_forward(
     const __grid_constant__ Params p, const __grid_constant__ Order order, const __grid_constant__ ptx::TensorMap k_map,
     const __grid_constant__ ptx::TensorMap v_map) {
-  auto item = [&] { return order.item<BLOCK_Q>(p, blockIdx.x / CLUSTER); };
-  if (skips_tile(p, item())) return;
+  if (skips_tile(p, order.item<BLOCK_Q>(p, blockIdx.x / CLUSTER))) return;
   const int top = blockIdx.x % CLUSTER * WARPGROUP_ROWS + my_top_row();
-  attend<QueryRows>(p, k_map, v_map, [&](auto visit) { visit(QueryRows{item(), top}); });
+  attend<QueryRows>(p, k_map, v_map, [&](auto visit) {
+    u32 index = blockIdx.x / CLUSTER;
+    do visit(QueryRows{order.item<BLOCK_Q>(p, index), top});
+    while (GATHERS_KEYS && (index += gridDim.x) < order.item_count(p));
+  });
 }

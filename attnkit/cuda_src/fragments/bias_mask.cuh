@@ -1,6 +1,7 @@
 // Loads the elements of the bias and the mask that match a thread's part of a fragment of scores.
 // Macros: HAS_BIAS, HAS_MASK.
 #pragma once
+#include "common/block.cuh"
 #include "common/work.cuh"
 #include "fragments/fragment.cuh"
 
@@ -48,6 +49,18 @@ INLINE void fetch_pairs(Matrix<const T> source, const WorkItem& item, int top, i
   }
 }
 
+#if GATHERS_KEYS
+// The same for gathered keys, which are not neighbours.
+template <int Width, Axis, class T, class Take>
+INLINE void fetch_pairs(const GatheredPairs<const T>& source, const WorkItem& item, int top, int left, Take take) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int row = top + fragment_row(r);
+    auto at = [&](int c) { return row < item.q_end && item.kv_end ? source(row, left + fragment_column(c)) : T{}; };
+    UNROLL for (int c = 0; c < Width / QUAD; c += 2) take(Vec2<T>::of(at(c), at(c + 1)), r, c);
+  }
+}
+#endif
+
 // A thread's biases and mask bits. Fetch them before the product that gives the scores, which then hides the loads.
 // `Across` is the axis of the fragment's columns: KEYS, or QUERIES if the scores are transposed.
 template <int Width, Axis Across = KEYS> struct PairInputs {
@@ -55,11 +68,12 @@ template <int Width, Axis Across = KEYS> struct PairInputs {
   u32 mask_bits[2] = {0, 0};
   static_assert(!HAS_MASK || Width / QUAD <= 32);
 
-  INLINE void fetch(const Params& p, const WorkItem& item, int top, int left) {
+  INLINE void fetch(const Params& p, const WorkItem& item, int top, Block block) {
+    const int left = block.first;
     if constexpr (HAS_BIAS)
       fetch_pairs<Width, Across>(item.bias(p), item, top, left,
                                  [&](Vec2<Bias> vec, int r, int c) { biases[r][c / 2] = vec; });
-    if constexpr (HAS_MASK) {
+    if (HAS_MASK && !block.all_visible) {
       mask_bits[0] = mask_bits[1] = 0;
       fetch_pairs<Width, Across>(item.mask(p), item, top, left, [&](Vec2<u8> vec, int r, int c) {
         mask_bits[r] |= u32((vec[0] != 0) | (vec[1] != 0) << 1) << c;

@@ -18,8 +18,9 @@ INLINE void transpose_in_quad(u32 (&words)[QUAD]) {
 }
 
 // A quad stores the first `columns` elements of a row. `value(c)` gives a thread's element in its `c`th column.
-template <int Width, class T, class Value> INLINE void store_row(Matrix<T> result, int row, int columns, Value value) {
-  if constexpr (!WIDE_STORES) {
+template <int Width, bool WideStores = WIDE_STORES, template <class> class Result, class T, class Value>
+INLINE void store_row(Result<T> result, int row, int columns, Value value) {
+  if constexpr (!WideStores) {
     T* next = &result(row, fragment_column(0));
     UNROLL for (int c = 0; c < Width / QUAD; ++c) {
       const T rounded(value(c));

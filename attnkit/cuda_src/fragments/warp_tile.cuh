@@ -9,6 +9,18 @@ constexpr bool SCALE_IS_DEFERRED = FOLD_SCALE && !Variant::changes_scores;
 INLINE float full_scale(const Params& p) { return float(p.q_scale) * float(p.score_scale); }
 INLINE float deferred_scale(const Params& p) { return SCALE_IS_DEFERRED ? full_scale(p) : 1; }
 
+// The causal mask and the sequence's end, for keys that are gathered. They are in no order, so each needs a test.
+template <int Width>
+INLINE void hide_gathered_keys(Fragment<Width>& scores, const WorkItem& item, int first_query, Block block) {
+  u32 visible[2] = {0, 0};  // a bit for each column. They come from a real loop, which needs few registers.
+  _Pragma("unroll 4") for (int c = 0; c < scores.COLUMNS; ++c) {
+    const int key = block.first + fragment_column(c);
+    UNROLL for (int r = 0; r < 2; ++r)
+      visible[r] |= u32(item.has_key(key) & causally_visible(item.pair(first_query + fragment_row(r), key))) << c;
+  }
+  scores.each([&](float& s, int r, int c) { s = visible[r] >> c & 1 ? s : minus_infinity(); });
+}
+
 // A warp tile: 16 queries against one block of keys.
 template <int Width> struct WarpTile {
   const WorkItem* item;
@@ -19,7 +31,7 @@ template <int Width> struct WarpTile {
   WarpTile() = default;
   INLINE WarpTile(const Params& p, const WorkItem& item, int first_query, Block block)
       : item(&item), first_query(first_query), block(block) {
-    inputs.fetch(p, item, first_query, block.first);
+    inputs.fetch(p, item, first_query, block);
   }
 
   INLINE Pair pair(int r, int c) const {
@@ -38,6 +50,10 @@ template <int Width> struct WarpTile {
       replace_each<Variant::visible_is_long>(scores, [&](float s, float, int r, int c) {
         return Variant::visible(p, pair(r, c), inputs.mask(r, c)) ? s : minus_infinity();
       });
+    if constexpr (GATHERS_KEYS) {
+      if (!block.all_visible) hide_gathered_keys(scores, *item, first_query, block);
+      return;
+    }
     if (const Pair corner = item->pair(first_query, block.first); CAUSAL && corner.kv_pos + Width - 1 > corner.q_pos)
       scores.each([&](float& s, int r, int c) { s = apply_causal_mask(s, pair(r, c)); });
     if (const int keys = item->kv_end - block.first; keys < Width)

@@ -20,6 +20,12 @@ struct RowRange {
   int batch, head, start, length;
 };
 
+// The rows of one TMA copy from pages. A box may not cross a page, so it has the most that divide a page and a tile.
+INLINE int box_rows_in_pages(const PageTable& table, int tile_rows) {
+  const int either = table.page_size | tile_rows;
+  return either & -either;
+}
+
 // An aligned group of `Threads` threads copies a tile, `Bytes` at a time. It returns once wgmma can see their writes.
 template <int Threads, int Bytes, int Rows, int Columns, class Source>
 INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, RowRange range, int first_row) {
@@ -72,15 +78,14 @@ struct TmaLoader {
     }
   }
 
-  // The same from pages. A box has the most rows that divide both a page and a tile, and each lane loads one box.
+  // The same from pages. Each lane loads one box.
   template <int Rows, int Columns>
   static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Mbarrier& full,
                           const SourceOf<PagedTensor<const Element>>& source, RowRange range, int first_row) {
     if (first_row + Rows > range.length) return WarpLoader<16>::load(tile, full, source, range, first_row);
     if (ptx::elect_sync()) ptx::mbarrier_arrive_expect_tx(full, sizeof(tile));
     __syncwarp();
-    const int either = source.tensor.table.page_size | Rows, box_rows = either & -either;
-    if (const int down = lane() * box_rows; down < Rows) {
+    if (const int down = lane() * box_rows_in_pages(source.tensor.table, Rows); down < Rows) {
       const auto where = source.tensor.table.find(range.batch, first_row + down);
       UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
         ptx::tma_load(tile.panels[panel][down], source.map, panel * PANEL_COLUMNS, where.row, range.head, where.page,

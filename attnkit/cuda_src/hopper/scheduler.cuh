@@ -28,8 +28,8 @@ struct Schedule {
   }
 
   // Thread 0 fetches a job and sends it to all the warps through a pipeline. Its own warp reads it as the others do.
-  template <int Size, Axis Along = QUERIES>
-  INLINE Job next_job(Pipeline<Job, 2>& writer, Pipeline<Job, 2>& reader, const Params& p, bool first) const {
+  template <int Size, Axis Along = QUERIES, int Stages>
+  INLINE Job next_job(Pipeline<Job, Stages>& writer, Pipeline<Job, Stages>& reader, const Params& p, bool first) const {
     if (threadIdx.x == 0)
       writer.write([&](Job& job, ptx::Mbarrier& full) {
         fetch<Size, Along>(job, p, first);
@@ -37,5 +37,15 @@ struct Schedule {
       });
     __syncwarp();
     return reader.pop();
+  }
+
+  // Or else a thread that has nothing else to do sends them all, each as soon as there is room.
+  template <int Size, int Stages> INLINE void send_all_jobs(Pipeline<Job, Stages> writer, const Params& p) const {
+    for (bool first = true, exists = true; exists; first = false)
+      writer.write([&](Job& job, ptx::Mbarrier& full) {
+        fetch<Size>(job, p, first);
+        exists = job.exists;
+        ptx::mbarrier_arrive(full);
+      });
   }
 };

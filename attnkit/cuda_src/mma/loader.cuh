@@ -12,7 +12,7 @@ INLINE u32 my_row() { return threadIdx.x / ROW_THREADS; }
 INLINE u32 my_column() { return threadIdx.x % ROW_THREADS * VECTOR_SIZE; }
 
 template <class Tile> INLINE auto& my_vector(Tile& tile, int down, int panel) {
-  return tile.near(down, panel * PANEL_COLUMNS, my_row(), my_column());
+  return tile.near(down / 8 * 8, panel * PANEL_COLUMNS, down % 8 + my_row(), my_column());
 }
 
 // Starts to copy source[first_row:row_end, :columns] into the tile, and fills the rest with zeros. Stale data would not
@@ -26,8 +26,9 @@ INLINE void start_loading(SharedTile<Rows, Columns>& tile, Source source, int fi
 #pragma unroll(COPY == VECTOR_SIZE ? Rows : 1)
   for (int down = 0; down < Rows; down += ROWS_AT_ONCE) {
     if (Rows % ROWS_AT_ONCE && down + my_row() >= Rows) break;
-    const Element* row =
-        Source::is_paged ? &source(top + down, my_column()) : &source(top, my_column()) + down * source.row_stride;
+    const Element* row;
+    if constexpr (Source::has_row_stride) row = &source(top, my_column()) + down * source.row_stride;
+    else row = &source(top + down, my_column());
     const bool row_exists = u32(top + down) < u32(row_end);  // unsigned, so that a negative row fails too
     UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
       UNROLL for (int i = 0; i < VECTOR_SIZE; i += COPY) {

@@ -1,5 +1,5 @@
-// Checks the lengths, offsets, cu_seqlens and pages that the host has not seen. gpu/invalid.py is the host half.
-// Macro: THREADS.
+// Checks the lengths, offsets, cu_seqlens, pages and indices that the host has not seen.
+// gpu/invalid.py is the host half. Macro: THREADS.
 //
 // The attention kernels clamp these values, which keeps them in bounds but turns a mistake into plausible numbers. So
 // `fill_invalid` runs after them, and overwrites with NaN the results of each sequence that had an invalid value.
@@ -54,6 +54,11 @@ struct Results {
   i64 total_bytes;
 };
 
+// A flag for each sequence, which sparse/lists.cu has set, or null if the call has no `indices`.
+struct BadIndices {
+  int* flags;
+};
+
 INLINE bool is_invalid(const CheckedSide& checked, int sequence, const Rows& clamped) {
   const Side& side = checked.side;
   return (checked.bad_cu_seqlens && (checked.bad_cu_seqlens[sequence] || checked.bad_cu_seqlens[sequence + 1])) ||
@@ -74,12 +79,14 @@ INLINE void fill(const Result& result, int batch, const Rows& rows) {
 
 // One block checks each sequence. Filling is slow, but only an invalid call gets that far.
 extern "C" __global__ __launch_bounds__(THREADS) void fill_invalid(const CheckedSide queries, const CheckedSide keys,
-                                                                   const PageTable table, const Results results) {
+                                                                   const PageTable table, const Results results,
+                                                                   const BadIndices indices) {
   ptx::griddepcontrol_wait();
   const int sequence = blockIdx.x;
   const bool is_last = sequence + 1 == gridDim.x;
   const Rows q_rows(queries.side, sequence, is_last, queries.rows), kv_rows(keys.side, sequence, is_last, keys.rows);
   bool invalid = is_invalid(queries, sequence, q_rows) || is_invalid(keys, sequence, kv_rows);
+  invalid |= indices.flags && indices.flags[sequence];
   if (table.page_size) {
     const int* entries = table.entries + i64(sequence) * table.max_pages;
     const int in_use = ceil_div(kv_rows.length, table.page_size);

@@ -39,7 +39,8 @@ struct Accumulator {
       __syncwarp();
 
       UNROLL for (int i = 0; i < Chunks; ++i) {
-        start_adding_product(sums[i], tile, values.wait());
+        // If v lies in k, the scorer has fenced this chunk already.
+        start_adding_product(sums[i], tile, V_IN_K ? values.wait() : wait_for_chunk(values));
         if (i > 0) finish_products<1>(), release_previous_chunk(values);
         values.advance();
       }

@@ -19,17 +19,22 @@ struct Shared {
 NEEDS_SHARED_MEMORY(Shared)
 
 template <class Rows>
-INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const KeySource& k, const KeySource& v) {
+INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const ptx::TensorMap& k_map,
+                      const ptx::TensorMap& v_map) {
   const WorkItem& item = rows.item;
   const RowRange range{item.kv_batch(p), item.kv_head, item.kv_start(), item.kv_length(p)};
+  const HeadSource k{k_map, range, item.k(p), p.dim, DIM - PANEL_COLUMNS}, v{v_map, range, item.v(p), p.v_dim, 0};
   auto walk = rows.walk(p);
   for (Block block{}; !block.last;) {
     block = walk.next(p, item);
-    loader.load_keys(k, range, block.first, SHARED_CHUNKS * CHUNK, DIM);
-    loader.load_values(V_IN_K ? k : v, range, block.first);
+    if (V_IN_K) loader.load_values(k, block.first);
+    loader.load_keys(k, block.first, SHARED_CHUNKS * CHUNK, DIM);
+    if (!V_IN_K) loader.load_values(v, block.first);
+#if PREFETCH_BLOCKS
     // A decoder's keys come from main memory, whose latency is more than the pipelines can cover.
-    if (const int ahead = block.first + PREFETCH_BLOCKS * BLOCK; PREFETCH_BLOCKS && warp_index() == 0)
-      if (ahead + BLOCK <= item.kv_end && blockIdx.x % CLUSTER == 0) prefetch_block(item.k(p), ahead, p.dim);
+    if (const int ahead = block.first + PREFETCH_BLOCKS * BLOCK; warp_index() == 0)
+      if (ahead + BLOCK <= item.kv_end && blockIdx.x % CLUSTER == 0) prefetch_block(k.matrix, ahead, p.dim);
+#endif
   }
 }
 
@@ -75,8 +80,8 @@ INLINE void attend(const Params& p, const ptx::TensorMap& k_map, const ptx::Tens
 
   auto load = [&] {
     Loader loader(shared.tiles, shared.signals);
-    if (warp_index() <= KEY_WARP)
-      for_each_item([&](const Rows& rows) { load_item(loader, p, rows, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim}); });
+    if (warp_index() < LOADING_WARPS)
+      for_each_item([&](const Rows& rows) { load_item(loader, p, rows, k_map, v_map); });
   };
   auto score = [&] {
     Scorer scorer(shared.tiles, shared.signals);

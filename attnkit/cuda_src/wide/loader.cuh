@@ -1,80 +1,21 @@
-// Wide heads on Hopper: the loader. Each pipeline has a warp of its own, so none waits when another's is full.
-// Macro: USES_TMA, false for the arrays and page sizes that TMA refuses, and for 8-bit caches.
+// Wide heads on Hopper: the loader warpgroup.
+// Macro: USES_TMA, false for gathered keys, for the arrays and page sizes that TMA refuses, and for 8-bit caches.
 #pragma once
 #include "hopper/loaders.cuh"
-#include "ptx/pdl.cuh"
 #include "wide/pipelines.cuh"
 
-constexpr int KEY_WARP = ACCUMULATORS;  // the warps before it load values
-
-// The rows of one TMA copy. It may not cross a page, so there it has the most that divide both a page and a block.
-template <class Matrix> INLINE int box_rows(const Matrix& matrix) {
-  int either = BLOCK;
-  if constexpr (Matrix::is_paged) either |= matrix.table.page_size;
-  return either & -either;
-}
-
-// One warp prefetches a block of rows into the L2 cache, if they follow each other with no gap.
-template <class Matrix> INLINE void prefetch_block(const Matrix& matrix, int first_row, int columns) {
-  if (const int rows = box_rows(matrix); USES_TMA && matrix.row_stride == columns && lane() * rows < BLOCK)
-    ptx::cp_async_bulk_prefetch(&matrix(first_row + lane() * rows, 0), rows * columns * sizeof(Element));
-  __syncwarp();
-}
-
-// One warp loads a block of rows into a pipeline: the chunks from column `left`, `left + step` and so on, up to `end`.
-template <class Pipeline, class Array>
-INLINE void load_chunks(Pipeline& pipeline, const SourceOf<Array>& source, RowRange range, int first_row, int left,
-                        int step, int end) {
-  const auto matrix = source.tensor.of(range.batch, range.head, range.start);
-  // TMA zero-fills past the array's end, but not past a sequence's.
-  if (!USES_TMA || (RAGGED && first_row + BLOCK > range.length)) {
-    NO_UNROLL for (; left < end; left += step)
-      pipeline.write([&](auto& chunk, ptx::Mbarrier& full) {
-        auto find = [&](int r) { return row_of(matrix, first_row + r, range.length); };
-        start_gathering<WARP, BLOCK>(chunk, 0, left, source.columns, find);
-        ptx::cp_async_wait_all();
-        ptx::fence_proxy_async();
-        __syncwarp();
-        if (ptx::elect_sync()) ptx::mbarrier_arrive(full);
-      });
-    return;
-  }
-
-  const int down = lane() * box_rows(matrix);  // each lane loads a box
-  int row = range.start + first_row, batch = range.batch;
-  if constexpr (matrix.is_paged) {
-    const auto where = matrix.table.find(range.batch, first_row + down);
-    row = where.row, batch = where.page;
-  }
-  NO_UNROLL for (; left < end; left += step)
-    pipeline.write([&](auto& chunk, ptx::Mbarrier& full) {
-      if (lane() == 0) ptx::mbarrier_arrive_expect_tx(full, sizeof(chunk));
-      __syncwarp();
-      // In a cluster, each block loads its share of the panels for both.
-      if (down < BLOCK)
-        for (int panel = blockIdx.x % CLUSTER; panel < chunk.PANELS; panel += CLUSTER)
-          ptx::tma_load_multicast<CLUSTER>(chunk.panels[panel][down], source.map, left + panel * PANEL_COLUMNS, row,
-                                           range.head, batch, full);
-      __syncwarp();
-    });
-}
-
-struct Loader {
-  Pipeline<KeyChunk, KEY_STAGES> keys;
-  Pipeline<ValueChunk, VALUE_STAGES> values;
-
-  INLINE Loader(SharedTiles& tiles, SharedSignals& signals)
-      : keys(tiles.keys, signals.keys),
-        values(tiles.values[warp_index() % ACCUMULATORS], signals.values[warp_index() % ACCUMULATORS]) {}
-
-  // The columns from `left` up to `end`, for the scorer.
-  template <class Source>
-  INLINE void load_keys(const Source& source, RowRange range, int first_row, int left, int end) {
-    if (warp_index() == KEY_WARP) load_chunks(keys, source, range, first_row, left, CHUNK, end);
-  }
-
-  template <class Source> INLINE void load_values(const Source& source, RowRange range, int first_row) {
-    if (warp_index() < KEY_WARP)
-      load_chunks(values, source, range, first_row, warp_index() * CHUNK, ACCUMULATORS * CHUNK, VALUE_CHUNKS * CHUNK);
-  }
+// One head of an input, both as TMA addresses it and as a matrix.
+template <class Matrix> struct HeadSource {
+  const ptx::TensorMap& map;
+  RowRange range;
+  Matrix matrix;
+  int columns;
+  int sure_columns;  // a constant that is no more than those, so that most copies need no test
 };
+template <class Matrix> HeadSource(const ptx::TensorMap&, RowRange, Matrix, int, int) -> HeadSource<Matrix>;
+
+#if USES_TMA
+#include "wide/tma_loader.cuh"
+#else
+#include "wide/gather_loader.cuh"
+#endif

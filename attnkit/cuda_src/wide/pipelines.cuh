@@ -1,6 +1,6 @@
 // Wide heads on Hopper: the pipelines between a block's four warpgroups. forward/5_hopper_wide.cu has their roles.
 // Macros: KEY_STAGES, VALUE_STAGES, WEIGHT_STAGES; KEY_CHUNK, the width of a stage of keys; VALUE_CHUNKS, their number
-// in a row of values; CLUSTER, which is 1 or 2.
+// in a row of values; CLUSTER, which is 1 or 2; USES_TMA, see loader.cuh.
 #pragma once
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
@@ -45,12 +45,20 @@ struct SharedSignals {
 
   // In a cluster both blocks load into each chunk, so both must have released it.
   INLINE void init() {
-    keys.init(1, 4 * CLUSTER);
-    for (auto& barriers : values) barriers.init(1, 4 * CLUSTER);
+    constexpr int WRITERS = USES_TMA ? 1 : ptx::WARPGROUP;
+    keys.init(WRITERS, 4 * CLUSTER);
+    for (auto& barriers : values) barriers.init(WRITERS, 4 * CLUSTER);
     for (auto& barriers : weights) barriers.init(4, 4);
     finished.init(ptx::WARPGROUP, ACCUMULATORS * ptx::WARPGROUP);
   }
 };
+
+// A loader that does not wait for its `cp.async` cannot fence it, so the reader does.
+template <class Pipeline> INLINE auto& wait_for_chunk(Pipeline& pipeline) {
+  auto& chunk = pipeline.wait();
+  if (!USES_TMA) ptx::fence_proxy_async();
+  return chunk;
+}
 
 template <class Pipeline> INLINE void release_previous_chunk(Pipeline& pipeline) {
   if constexpr (CLUSTER > 1) pipeline.template release_previous_in_cluster<CLUSTER>();

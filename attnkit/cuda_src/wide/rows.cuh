@@ -23,6 +23,15 @@ template <class T> INLINE Row<T> row_of(const PagedMatrix<const T>& matrix, int 
   return {matrix.row(where), matrix.column_stride, exists, is_int8<T> && exists ? *matrix.scale(where) : 0};
 }
 
+#if HAS_INDICES
+template <class T> INLINE Row<T> row_of(const PackedMatrix<const T>& matrix, int row, int end) {
+  return {&matrix(row, 0), matrix.column_stride, row < end};
+}
+template <class Whole> INLINE auto row_of(const GatheredMatrix<Whole>& matrix, int key, int end) {
+  return row_of(matrix.whole, matrix.keys.row(key), key < end ? matrix.keys.length : 0);
+}
+#endif
+
 constexpr int VECTOR = 8;  // elements in 16 bytes
 
 // Starts to copy one vector of a row that has `columns` elements. 8-bit codes are dequantized on the way.

@@ -70,10 +70,10 @@ struct Scorer {
   INLINE void start_dots(Fragment<BLOCK>& dots, Resident<Depth, Held>& resident) {
     UNROLL for (int chunk = 0; chunk * CHUNK < Depth; ++chunk) {
       if (chunk < SharedChunks) {
-        resident.start_product(dots, values[chunk % ACCUMULATORS].wait(), chunk * CHUNK);
+        resident.start_product(dots, wait_for_chunk(values[chunk % ACCUMULATORS]), chunk * CHUNK);
         values[chunk % ACCUMULATORS].advance();
       } else {
-        resident.start_product(dots, keys.wait(), chunk * CHUNK);
+        resident.start_product(dots, wait_for_chunk(keys), chunk * CHUNK);
         if (chunk > SharedChunks) finish_products<1>(), release_previous_chunk(keys);
         keys.advance();
       }

@@ -28,6 +28,8 @@ def readable(problem: Problem, operands: Operands) -> Operands:
     """The arrays beside q, k, v and out, on the GPU and in the types that kernels read."""
     # Integers that the host has not seen have been staged already, by gpu/invalid.py.
     changed = _per_sequence(operands) if problem.has_per_sequence_arrays and not problem.unchecked else {}
+    if operands.indices is not None:
+        changed |= plain_integers([("indices", operands.indices)])
     if problem.variant:
         if operands.bias is not None:
             changed["bias"] = _aligned(operands.bias)

@@ -34,6 +34,7 @@ def attend(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     cu_seq_lens_q: Tensor | None = None,
     cu_seq_lens_k: Tensor | None = None,
     output_attentions: bool | None = None,
@@ -48,6 +49,8 @@ def attend(
     own = _masking(module, query, key, attention_mask, is_causal, sliding_window)
     if position_bias is not None:
         own["bias"] = position_bias + own["bias"] if "bias" in own else position_bias
+    if indices is not None:
+        own["indices"] = _as_a_set(indices, key.shape[2])
     if cu_seq_lens_q is not None and cu_seq_lens_k is not None:
         own = joined(own, _packing(query, key, cu_seq_lens_q, cu_seq_lens_k))
     own |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout if module.training else None}
@@ -74,6 +77,13 @@ def _masking(module: Any, query: Tensor, key: Tensor, mask: Any, is_causal: Any,
             return dict(mask.options)
         mask = mask.dense()
     return {"mask" if mask.dtype == torch.bool else "bias": mask}
+
+
+def _as_a_set(indices: Tensor, kv_len: int) -> Tensor:
+    """The keys that a model has chosen for each query. "eager" makes a mask of them, in which none counts twice."""
+    ordered = (indices[:, None] if indices.ndim == 3 else indices).sort(-1).values
+    repeats = torch.nn.functional.pad(ordered[..., 1:] == ordered[..., :-1], (1, 0))
+    return ordered.masked_fill(repeats | (ordered < 0) | (ordered >= kv_len), -1)
 
 
 def _packing(query: Tensor, key: Tensor, cu_seq_lens_q: Tensor, cu_seq_lens_k: Tensor) -> dict[str, Any]:

@@ -5,6 +5,7 @@ import numpy as np
 from attnkit.core.problem import Problem
 from attnkit.cpu.stages import CpuNaive
 from attnkit.device import cuda_runtime
+from attnkit.device.arrays import to_numpy
 from attnkit.gpu.stages import GpuNaive, GpuTiled
 from attnkit.lab.timing.implementations import Implementation
 from attnkit.lab.workloads.specs import Task
@@ -18,8 +19,31 @@ _RESIDENT_THREADS = 2048  # on a multiprocessor. gpu.naive gives a row a thread,
 
 def flops(task: Task) -> int:
     """The operations on the visible pairs."""
-    forward = task.problem.flops(task.operands) if task.problem.is_plain else _visible_flops(task)
+    problem = task.problem
+    if problem.is_plain:
+        forward = problem.flops(task.operands)
+    else:
+        has_only_indices = not (problem.variant or problem.has_per_sequence_arrays)
+        forward = _listed_flops(task) if has_only_indices else _visible_flops(task)
     return forward if task.d_out is None else 5 * forward // 2  # five matrix products against two
+
+
+def _listed_flops(task: Task) -> int:
+    """It takes time for the entries, where `_visible_flops` looks at every pair."""
+    problem, entries, count = task.problem, to_numpy(task.operands.indices).astype(np.int64), 0
+    assert problem.index_block
+    queries, keys = problem.index_block
+    for offset in range(min(queries, problem.q_len)):
+        rows = np.arange(offset, problem.q_len, queries)[:, None]
+        end = (
+            np.minimum(rows + problem.q_offset - problem.kv_offset + 1, problem.kv_len)
+            if problem.causal
+            else problem.kv_len
+        )
+        listed = entries[:, :, : len(rows)]
+        count += int((end - listed * keys).clip(0, keys).sum(where=listed >= 0))
+    sharing = problem.batch * problem.heads // (len(entries) * problem.index_heads)
+    return 2 * (problem.dim + problem.v_dim) * count * sharing
 
 
 def _visible_flops(task: Task) -> int:
@@ -67,7 +91,7 @@ def _cache_bytes(device: str) -> int:
 def _rereading(problem: Problem, block_q: int, workers: int, cache: int) -> int:
     """The bytes of K and V that are read again: once for each wave of tiles, if one head's outgrow the cache."""
     head_bytes = problem.kv_len * (problem.dim + problem.v_dim) * problem.stored_dtype.itemsize
-    if head_bytes <= cache or problem.ragged:
+    if head_bytes <= cache or problem.ragged or problem.index_block:
         return 0
     waves = ceil_div(problem.group * ceil_div(problem.q_len, block_q), workers)
     return (waves - 1) * problem.batch * problem.kv_heads * head_bytes // (2 if problem.causal else 1)

@@ -217,11 +217,12 @@ def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
 
     problem, variant = task.problem, task.problem.variant
     taken = {"causal", "deterministic", "window", "softcap", "alibi_slopes", "score_mod", "mask_mod"}
-    if variant is None or task.options.keys() - taken:
-        raise UnsupportedError("it is timed only on functions, windows, softcap and ALiBi")
-    score, visible = variant.hooks.score, variant.hooks.visible
+    is_block_sparse = problem.index_block == (128, 128) and not (variant or problem.causal or problem.ragged)
+    if not is_block_sparse and (variant is None or task.options.keys() - taken):
+        raise UnsupportedError("it is timed only on functions, windows, softcap and ALiBi, or on blocks of 128 x 128")
+    score, visible = (variant.hooks.score, variant.hooks.visible) if variant else (None, None)
     score_mod = score and _torch_function(score, "score, b, h, q_pos, kv_pos", task)
-    block_mask = None
+    block_mask = _listed_blocks(task) if is_block_sparse else None
     if visible or problem.causal:
         mask_mod = _torch_function(visible, "b, h, q_pos, kv_pos", task, problem.causal)
         used = {instruction.op for instruction in visible.instructions} if visible else set()
@@ -231,6 +232,20 @@ def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     config.donated_buffer = False  # or its backward pass could run only once
     compiled = torch.compile(flex_attention, dynamic=False)
     return lambda: compiled(q, k, v, score_mod=score_mod, block_mask=block_mask, enable_gqa=problem.group > 1)
+
+
+def _listed_blocks(task: Task) -> Any:
+    """`indices` as a BlockMask at its fastest: with full blocks only, in order."""
+    import torch
+    from torch.nn.attention.flex_attention import BlockMask
+
+    problem, entries = task.problem, _tensor(task.operands.indices).long().cuda()
+    entries = entries.repeat_interleave(problem.heads // problem.index_heads, 1)
+    blocks = -(-problem.kv_len // 128)
+    listed = entries.new_zeros((*entries.shape[:3], blocks + 1)).scatter_(-1, entries % (blocks + 1), 1)[..., :blocks]
+    counts, order = listed.sum(-1).int(), listed.argsort(dim=-1, descending=True, stable=True).int()
+    lengths = problem.q_len, problem.kv_len
+    return BlockMask.from_kv_blocks(torch.zeros_like(counts), order.clone(), counts, order, seq_lengths=lengths)
 
 
 def _torch_function(code: Code | None, parameters: str, task: Task, causal: bool = False) -> Any:

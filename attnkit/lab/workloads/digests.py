@@ -35,6 +35,8 @@ def of_workload(workload: Workload, task: Task) -> str:
         "random" if extras.bias else options.bias,
     ]
     parts += ["latent"] if workload.latent else []
+    if problem.index_block:
+        parts += [problem.index_block, extras.indices or _widened(call.operands.indices, np.int64)]
     return of(parts + list(_samples(call)) if options.has_functions else parts)
 
 

@@ -9,7 +9,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attnkit.device import arrays
+from attnkit.device.arrays import Array
+from attnkit.utils.sizes import ceil_div
 from attnkit.verify.cases import Shape
+
+
+class RandomIndices(NamedTuple):
+    """A list for each key head and block of queries, drawn without repeats from the blocks that those can see."""
+
+    block: tuple[int, int]
+    entries: int
+
+    def draw(self, shape: Shape, causal: bool, device: str) -> Array:
+        library, (queries, keys) = arrays.library(device), self.block
+        generator, lists, blocks = (
+            library.random.default_rng(3),
+            ceil_div(shape.q_len, queries),
+            ceil_div(shape.kv_len, keys),
+        )
+        last_key = library.minimum(library.arange(1, lists + 1) * queries, shape.q_len) - 1 + shape.kv_len - shape.q_len
+        visible = last_key[:, None] // keys + 1 if causal else blocks
+        indices = library.empty((shape.batch, shape.kv_heads, lists, self.entries), np.int32)
+        for head in indices.reshape(-1, lists, self.entries):
+            ranks = generator.random((lists, blocks), dtype=np.float32) + 2 * (library.arange(blocks) >= visible)
+            drawn = library.argsort(ranks, axis=1)[:, : self.entries]
+            head[...] = library.where(drawn < visible, drawn, -1)
+        return indices
 
 
 class Extras(NamedTuple):
@@ -17,11 +42,17 @@ class Extras(NamedTuple):
     given: tuple[tuple[str, Any], ...] = ()  # as (name, value), with any arrays on either device
     bias: bool = False  # a random one, (heads, q_len, kv_len)
     mask: bool = False  # a random one, (q_len, kv_len)
+    causal_mask: bool = False  # an array of that shape with the pairs of `causal=True`
+    indices: RandomIndices | None = None
 
     def plus(self, label: str | None = None, /, **options: Any) -> "Extras":
         """A copy with more options, under one label or else each under its own."""
         labels = [label] if label else [_label(name, value) for name, value in options.items()]
         return self._replace(labels=(*self.labels, *labels), given=(*self.given, *options.items()))
+
+    def sparse(self, block: tuple[int, int], entries: int) -> "Extras":
+        label = "{} blocks of {} x {} in a list".format(entries, *block)
+        return self.plus(label)._replace(indices=RandomIndices(block, entries))
 
     def packed(self, lengths: Sequence[int]) -> "Extras":
         starts = np.cumsum([0, *lengths])
@@ -30,7 +61,7 @@ class Extras(NamedTuple):
     def pair_bytes(self, shape: Shape, dtype: np.dtype) -> int:
         """The size of the bias and the mask."""
         given = sum(getattr(value, "nbytes", 0) for name, value in self.given if name in ("bias", "mask"))
-        per_pair = (shape.heads * dtype.itemsize if self.bias else 0) + (1 if self.mask else 0)
+        per_pair = (shape.heads * dtype.itemsize if self.bias else 0) + (1 if self.mask or self.causal_mask else 0)
         return given + shape.q_len * shape.kv_len * per_pair
 
     def options(self, device: str) -> dict[str, Any]:
@@ -41,8 +72,8 @@ class Extras(NamedTuple):
             options[name] = library.asarray(arrays.to_numpy(arrays.as_array(name, value))) if is_array else value
         return options
 
-    def pair_options(self, shape: Shape, dtype: np.dtype, device: str) -> dict[str, Any]:
-        """The random bias and mask."""
+    def pair_options(self, shape: Shape, dtype: np.dtype, causal: bool, device: str) -> dict[str, Any]:
+        """The bias, the mask and the indices that it makes itself."""
         library = arrays.library(device)
         generator, pairs, options = library.random.default_rng(1), (shape.q_len, shape.kv_len), {}
         if self.bias:
@@ -51,6 +82,10 @@ class Extras(NamedTuple):
                 head[...] = generator.standard_normal(pairs, dtype=np.float32).astype(dtype)
         if self.mask:
             options["mask"] = generator.random(pairs, dtype=np.float32) < 0.9
+        if self.causal_mask:
+            options["mask"] = library.tri(*pairs, shape.kv_len - shape.q_len, bool)
+        if self.indices:
+            options |= {"indices": self.indices.draw(shape, causal, device), "index_block": self.indices.block}
         return options
 
 

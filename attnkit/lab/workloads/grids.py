@@ -43,6 +43,7 @@ _ODD_SHAPES = [  # each with `causal`
     *((shape, causal) for shape in (*_ODD_DIMS, _GROUPED) for causal in (False, True)),
 ]
 
+_LONG_GROUPED, _LATENT_PREFILL = Shape(1, 64, 4, 65536, 65536, 128, 128), Shape(1, 128, 1, 4096, 16384, 576, 512)
 _WINDOW_AND_SINKS = Extras().plus("window of 1024, sinks", window=(1023, 0), sinks=np.zeros(8, np.float32))
 
 
@@ -83,6 +84,20 @@ GRIDS = {
     "latent": [
         *(_latent("gpu", *sizes, Cached(is_latent=True)) for sizes in ((64, 128, 4096), (64, 16, 8192))),
         *(_latent("gpu", *sizes) for sizes in ((64, 128, 4096), (64, 16, 8192), (1, 128, 32768))),
+    ],
+    "sparse": [  # each is followed by the dense call to compare it with, if it has one
+        Workload("gpu", BFLOAT16, _square(1, 16, 16384, 128), False, NO_EXTRAS.sparse((128, 128), 16)),
+        Workload("gpu", BFLOAT16, _square(1, 16, 16384, 128), False),
+        Workload("gpu", BFLOAT16, _LONG_GROUPED, True, NO_EXTRAS.sparse((1, 64), 16)),
+        Workload("gpu", BFLOAT16, _LONG_GROUPED, True),
+        Workload("gpu", BFLOAT16, _LATENT_PREFILL, False, NO_EXTRAS.sparse((1, 1), 2048), latent=True),
+        Workload("gpu", BFLOAT16, _square(4, 16, 4096, 128), False, Extras(("a causal mask array",), causal_mask=True)),
+        Workload("gpu", BFLOAT16, _square(4, 16, 4096, 128), True),
+    ],
+    "sparse_cpu": [
+        Workload("cpu", DTYPES["float32"], shape, False, extras)
+        for shape, block in ((_square(1, 4, 8192, 128), (128, 128)), (Shape(1, 32, 2, 4096, 4096, 64, 64), (1, 64)))
+        for extras in (NO_EXTRAS.sparse(block, 8), NO_EXTRAS)
     ],
     "wide_cpu": [
         *(Workload("cpu", DTYPES["float32"], _square(1, 8, 2048, 512), causal) for causal in (False, True)),

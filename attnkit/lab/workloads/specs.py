@@ -109,7 +109,9 @@ class Workload(NamedTuple):
             raise ValueError(f"the inputs would take {size:,} bytes; the benchmark's limit is {MAX_INPUT_BYTES:,}")
 
     def task(self) -> Task:
-        options = self.extras.options(self.device) | self.extras.pair_options(self.shape, self.dtype, self.device)
+        options = self.extras.options(self.device) | self.extras.pair_options(
+            self.shape, self.dtype, self.causal, self.device
+        )
         q, k, v = self._inputs()
         if options.get("layout") == "blhd":
             q, k, v = (x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in (q, k, v))
