@@ -65,6 +65,22 @@ def test_the_two_forms_of_latent_attention_agree(device):
     assert float(printed.split()[-1].rstrip(".")) < (1e-5 if device == "cpu" else 2e-2)
 
 
+@pytest.mark.usefixtures("gpt2", "in_empty_folder")
+def test_the_sparse_example_and_page():
+    printed = run_python(
+        f"import runpy; runpy.run_path({str(ROOT / 'examples' / 'sparse_attention.py')!r})", MPLBACKEND="agg"
+    )
+    errors = [float(error) for error in re.findall(r"error (\S+),", printed)][:6]
+    assert errors == sorted(errors, reverse=True)
+    assert errors[-1] == 0 < errors[0] < 1
+    assert Path("sparse_attention.png").is_file()
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "sparse.md").read_text("utf-8"), re.DOTALL)),
+        names := {},
+    )
+    assert names["chosen"].shape == (1, 2, 2048, 8)
+
+
 def test_the_readmes_table_is_that_of_the_saved_results():
     table = runpy.run_path(str(ROOT / "scripts" / "readme.py"))["table"](lab.load(ROOT / "docs" / "ladder.json"))
     assert table in (ROOT / "README.md").read_text("utf-8")
