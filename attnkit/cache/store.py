@@ -11,6 +11,7 @@ import numpy as np
 from attnkit.cache import gpu
 from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Change, Limits, PageCopy
 from attnkit.cache.pool import Pool
+from attnkit.cache.shared_prefix import Forks
 from attnkit.cache.tokens import Tokens
 from attnkit.cache.undo import Save, all_or_nothing
 from attnkit.device import cuda_runtime, launch, streams
@@ -21,6 +22,8 @@ Edit = Callable[[BlockManager], PageCopy]
 
 
 class HostStore:
+    forks: Forks | None = None  # on a GPU, if some sequences share pages
+
     def __init__(self, manager: BlockManager, limits: Limits, pools: list[Pool]) -> None:
         self.manager, self.limits, self.pools = manager, limits, pools
 
@@ -171,6 +174,8 @@ class GpuStore(HostStore):
         """Keeps the host's copy of the lengths. From here on, its count of free pages may be too low."""
         if manager.ref_counts is not None:
             self._shares_pages = bool((manager.ref_counts > 1).any())
+            # Under a window, an append may let go of shared pages.
+            self.forks = Forks(manager) if self._shares_pages and self.limits.window is None else None
         self._known = BlockManager(manager.status, manager.starts, manager.lengths)
 
     def _max_pages_taken(self, change: Change) -> int:

@@ -19,6 +19,7 @@ MAX_DIM, MAX_V_DIM = 576, 512
 MAX_LENGTH = 2**29
 MAX_OFFSET = constant("common/tensors.cuh", "MAX_OFFSET")
 MAX_DECODED_QUERIES = constant("common/work.cuh", "MAX_DECODED_QUERIES")  # a sequence with no more is decoded
+MAX_SPLIT_QUERIES = 128  # up to these, a GPU may decode a whole call for the sake of splitting its keys
 # The rounding of an `lse` past this size would show in the weights, so the backward pass uses `row_max` and `row_sum`.
 LARGE_LSE = constant("common/params.cuh", "LARGE_LSE")
 # How a kernel adds to `ParamGrads`: as floats in one run, or exactly in two.
@@ -138,7 +139,7 @@ class Problem(Struct, frozen=True):
     has_per_sequence_arrays: bool = False  # it is ragged, or has an offset for each sequence
     aligns_ends: bool = False  # each sequence's kv_length - q_length is still to be added to `q_offset`
     may_be_right_padded: bool = False  # so that the default positions of the queries may not be what was meant
-    few_queries: int | None = None  # if the host knows that every sequence is short enough to decode: the longest
+    few_queries: int | None = None  # if the host knows that every sequence is to be decoded: the longest
     skips_decoded: bool = False  # those that are short enough have been done already
     unchecked: bool = False  # some lengths, offsets, cu_seqlens, pages or indices lie on the GPU, unseen by the host
     deterministic: bool = False
@@ -176,6 +177,10 @@ class Problem(Struct, frozen=True):
     def has_plain_main_loop(self) -> bool:
         """Sinks enter only the epilogue, so a kernel has as many registers for its tiles as without them."""
         return not (self.ragged or self.index_block or (self.variant and any(self.variant.hooks)))
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.variant and self.variant.hooks.kept)
 
     @property
     def heads_per_list(self) -> int:

@@ -73,13 +73,14 @@ class Plan:
             _attend_to_nothing(problem, operands)
         else:
             prepared = self.kernel.prepare(problem, checked.operands if checked else operands)
-            decoded = self._decode_kernel.decodes(problem, operands) if self._decode_kernel else Decoded.NONE
+            decoded = self._decoded(problem, operands) if self._decode_kernel else Decoded.NONE
             if decoded is Decoded.NONE:
                 self._run(problem, prepared)
+            elif decoded is Decoded.ALL:
+                self._decode(_all_decoded(problem), prepared)
             else:
                 self._decode(problem, prepared)
-                if decoded is Decoded.SHORT:
-                    self._run_the_rest(_the_rest(problem), prepared)
+                self._run_the_rest(_the_rest(problem), prepared)
         if checked:
             checked.fill((operands.out, operands.lse, operands.row_max, operands.row_sum))
 
@@ -106,12 +107,21 @@ class Plan:
         if problem.is_empty:
             return {}
         decode = self._decode_kernel
-        if not decode or (decoded := decode.decodes(problem, operands)) is Decoded.NONE:
+        if not decode or (decoded := self._decoded(problem, operands)) is Decoded.NONE:
             return self.kernel.configuration(problem, operands)
-        decoding = decode.configuration(problem, operands)
         if decoded is Decoded.ALL:
-            return decoding
-        return {**self.kernel.configuration(_the_rest(problem), operands), "short_sequences": decoding["source"]}
+            return decode.configuration(_all_decoded(problem), operands)
+        source = decode.configuration(problem, operands)["source"]
+        return {**self.kernel.configuration(_the_rest(problem), operands), "short_sequences": source}
+
+    def _decoded(self, problem: Problem, operands: Operands) -> Decoded:
+        decode = self._decode_kernel
+        assert decode
+        return Decoded.ALL if decode is self.kernel else decode.decodes(problem, operands)
+
+
+def _all_decoded(problem: Problem) -> Problem:
+    return problem if problem.few_queries else replace(problem, few_queries=problem.q_len)
 
 
 def _the_rest(problem: Problem) -> Problem:

@@ -4,7 +4,7 @@ import dataclasses
 import re
 
 from attnkit.core.kernel import Kernel, Op
-from attnkit.core.problem import Problem
+from attnkit.core.problem import MAX_SPLIT_QUERIES, Problem
 from attnkit.core.stage import Stage
 from attnkit.cpu.stages import CpuBlocked, CpuNaive, CpuParallel, CpuSimd
 from attnkit.device import cuda_runtime
@@ -77,7 +77,8 @@ def top(device: str) -> Stage:
 
 def decode_kernel(rung: Stage, problem: Problem, op: Op) -> Kernel | None:
     """The kernel to which a forward pass may give its short sequences."""
-    may_have_short = problem.few_queries or problem.ragged
+    may_be_split = problem.device == "gpu" and problem.q_len <= MAX_SPLIT_QUERIES
+    may_have_short = problem.few_queries or problem.ragged or may_be_split
     found = may_have_short and op == "forward" and not problem.wants_statistics and rung.kernel_for("decode", problem)
     return found if isinstance(found, Kernel) else None
 

@@ -63,6 +63,10 @@ class GpuBackward(GpuKernel):
     def launch_pass(self, function: Function, work: Work, arguments: Arguments, b: Any) -> None:
         function(work.items, p=arguments.p, b=b, order=work.order)
 
+    def further_scratch(self, problem: Problem, b: Any) -> Array | None:
+        """Points `b` at any memory that only this kernel needs, and gives that to be held while it is queued."""
+        return None
+
     def why_not_these_sizes(self, problem: Problem) -> str | None:
         if (keys := problem.kv_heads * (problem.batch * problem.kv_len + problem.sequences)) > MAX_ROWS:
             return f"kv_heads * (batch * kv_len + sequences) must be at most {MAX_ROWS} on the GPU, got {keys}"
@@ -79,10 +83,11 @@ class GpuBackward(GpuKernel):
         return [Pass(makes_d_q=True), Pass(makes_d_k=True), Pass(makes_d_v=True)]
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
-        # The first and last run no hook, so one build serves every variant whose `Params` has the same size.
+        # The first and last run no hook but dropout's, so one build serves all other variants with as many words.
         plain, words = problem.without_options(), params.word_count(problem)
+        of_rows = replace(plain, variant=problem.variant) if problem.has_dropout else plain
         load_bytes = min(alignment.out, alignment.d_out)
-        first = program_for(plain, "backward/preprocess.cu", gpu.architecture, words=words, load_bytes=load_bytes)
+        first = program_for(of_rows, "backward/preprocess.cu", gpu.architecture, words=words, load_bytes=load_bytes)
         passes = [] if problem.is_empty else self.passes(problem, alignment)
         functions = [Function(first, "preprocess", _ROW_THREADS)]
         functions += [self.pass_function(problem, gpu, alignment, each) for each in passes]
@@ -126,6 +131,8 @@ class GpuBackward(GpuKernel):
         row_terms = launch.scratch(4 * problem.rows, problem.acc_dtype)
         dq_acc = launch.zeroed_scratch(problem.rows * round_up(problem.dim, 64), np.float32) if has_atomic_dq else None
         b = _backward_struct(backward, row_terms, dq_acc)
+        dropout_rows = launch.scratch(2 * problem.rows, np.uint32) if problem.has_dropout else None
+        b.dropout_rows, _further = pointer(dropout_rows), self.further_scratch(problem, b)
         functions[0](row_blocks, p=arguments.p, b=b)
         # The first pass also sums the parameters' gradients, which may take it two runs.
         phases = backward.param_grads.phases if backward.param_grads else (ADD,)

@@ -53,7 +53,7 @@ class Decode(GpuKernel):
         return {}
 
     def decodes(self, problem: Problem, operands: Operands) -> Decoded:
-        return split_kv.decoded(problem)
+        return split_kv.decoded(problem, operands)
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         tiles, is_planned = self.tiles(problem, gpu), split_kv.needs_plan_kernel(problem)
@@ -129,6 +129,12 @@ class Mma(Decode):
     file = "decode/2_mma.cu"
     dtypes = TENSOR_CORE_DTYPES
     max_dim = 256
+
+    def decodes(self, problem: Problem, operands: Operands) -> Decoded:
+        has_many_keys = not problem.few_queries and problem.kv_len >= split_kv.MIN_KEYS_FOR_DOZENS
+        if has_many_keys and split_kv.beats_forward(problem, cuda_runtime.current_gpu(), WARPS * 16):
+            return Decoded.ALL
+        return split_kv.decoded(problem, operands)
 
     def tiles(self, problem: Problem, gpu: Gpu) -> Tiles:
         dim, v_dim, size = round_up(problem.dim, 32), round_up(problem.v_dim, 32), problem.stored_dtype.itemsize

@@ -75,14 +75,15 @@ class Forward(GpuKernel):
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         gathers = not can_use_tma(problem, alignment)
-        tiles = self.tiles(problem, gathers)
+        tiles, page_size = self.tiles(problem, gathers), problem.page_size
+        tma_loader = f"PagedTmaLoader<{page_size},{box_rows(problem, tiles.block_kv)}>" if page_size else "TmaLoader"
         program = program_for(
             problem,
             "forward/5_hopper.cu",
             gpu.own_architecture,
             wgmma.header(problem.dtype, tiles.block_kv, tiles.v_dim),
             **tiles._asdict(),
-            loader=f"GatherLoader<{alignment.inputs}>" if gathers else "TmaLoader",
+            loader=f"GatherLoader<{alignment.inputs},{page_size}>" if gathers else tma_loader,
             wide_stores=alignment.out == WIDEST,
             fold_scale=problem.has_ordinary_scale,
         )
@@ -95,7 +96,7 @@ class Forward(GpuKernel):
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (forward,), (scheduler, kv_rows) = functions, grid
         q_map = k_map = v_map = NO_TENSOR_MAP
-        if forward.macros["LOADER"] == "TmaLoader":
+        if "TmaLoader" in forward.macros["LOADER"]:
             q_map = arguments.q.tensor_map(_CONSUMER_ROWS)
             k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
         scheduler.launch(forward, p=arguments.p, q_map=q_map, k_map=k_map, v_map=v_map)

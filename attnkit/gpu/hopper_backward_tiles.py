@@ -5,8 +5,8 @@ from attnkit.gpu import tiling
 from attnkit.gpu.backward import Pass
 from attnkit.utils.sizes import round_up
 
-_SHARED_BYTES = 227 * 1024 - 768  # less barriers and the scheduler's slots
-_ROW_TERM_BYTES = 12  # of a streamed query: the two parts of its `lse`, and its delta
+_SHARED_BYTES = 227 * 1024 - 832  # less barriers and the scheduler's slots
+_ROW_TERM_BYTES, _DROPOUT_BYTES = 12, 8  # of a streamed query, in `StreamedTerms`
 _MAX_STAGES = 4
 # A consumer thread's registers that are left for accumulators, with two consumers or three.
 _TILE_REGISTERS = {128: 192, 192: 128}
@@ -32,9 +32,11 @@ def choose(problem: Problem, gradients: Pass, gathers: bool) -> dict[str, int]:
         "ov_stages": 2 if gradients.makes_d_v else 1,
     }
 
+    term_bytes = _ROW_TERM_BYTES + (_DROPOUT_BYTES if problem.has_dropout else 0)
+
     def streamed_row_bytes() -> int:
         row_term_stages = 0 if gradients.makes_d_q else 4 if max(stages.values()) > 2 else 3
-        return sum(stages[name] * row_bytes[name] for name in stages) + row_term_stages * _ROW_TERM_BYTES
+        return sum(stages[name] * row_bytes[name] for name in stages) + row_term_stages * term_bytes
 
     # A thread has half a register for each column of its gradients and of the two fragments of scores.
     accumulators, bias = gradients.columns(dim, v_dim) // 2, problem.variant.bias if problem.variant else None

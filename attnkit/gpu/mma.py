@@ -137,7 +137,7 @@ def _backward_tiles(problem: Problem, gpu: Gpu, gradients: Pass) -> dict[str, in
     # With four warps each, two blocks share a multiprocessor and hide each other's waits. The widest heads allow one.
     for resident in (128, 64) if warp_tiles == 2 or row_bytes > 512 else (64,):
         for streamed in (64, 48, 32, 16):
-            if streamed <= max(spare, 16) and (resident + 2 * streamed) * row_bytes + 2048 <= gpu.shared_bytes:
+            if streamed <= max(spare, 16) and (resident + 2 * streamed) * row_bytes + 3072 <= gpu.shared_bytes:
                 resident = tiling.fitted(problem, resident, of_keys=not gradients.makes_d_q)
                 streamed = tiling.fitted(problem, streamed, of_keys=gradients.makes_d_q)
                 if resident < 64:

@@ -4,15 +4,18 @@ import math
 from typing import Any, NamedTuple
 
 from attnkit.core.kernel import Decoded
-from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_OFFSET, Problem
+from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_OFFSET, MAX_SPLIT_QUERIES, Operands, Problem
 from attnkit.device import structs
 from attnkit.device.cuda_runtime import Gpu
-from attnkit.utils.sizes import ceil_div
+from attnkit.gpu import dequantize
+from attnkit.utils.sizes import ceil_div, round_up
 
 Plan = structs.struct("decode/plan.cuh", "Plan")
 WARPS, MAX_MERGE_WARPS = 4, 8
 _MIN_KEYS = 64  # up to these there is nothing to split, and a forward kernel needs only one launch
 _MIN_SPLIT_KEYS = 256
+MIN_KEYS_FOR_DOZENS = 2048  # of queries. With fewer keys, the launch that merges would cost what splitting saves.
+_DECODED_ROW_COST = 4.4  # in time, over that of a row in a tile of `gpu.hopper`
 # With `deterministic`, nothing may depend on the batch or the card.
 _INVARIANT_ITEMS, _INVARIANT_MIN_SPLIT_KEYS, _INVARIANT_MERGE_WARPS = 256, 1024, 4
 
@@ -26,16 +29,27 @@ class Tiles(NamedTuple):
     resident_blocks: int
 
 
-def decoded(problem: Problem) -> Decoded:
-    all_are_short = problem.quantized or problem.few_queries is not None
+def decoded(problem: Problem, operands: Operands) -> Decoded:
+    if problem.quantized and not dequantize.is_worthwhile(problem):
+        return Decoded.ALL
     if problem.index_block:  # the splits would follow the lists' padding, and so would the bits
-        is_split = problem.few_queries and not problem.deterministic
-        return Decoded.ALL if problem.quantized or is_split else Decoded.NONE
+        return Decoded.ALL if problem.few_queries and not problem.deterministic else Decoded.NONE
+    if not (problem.few_queries or problem.packed or operands.q_lengths is not None):
+        return Decoded.NONE
     # Looking for short sequences among long ones costs launches, so it takes keys to spare, which suggest a cache.
-    is_worthwhile = problem.kv_len > _MIN_KEYS and (all_are_short or problem.kv_len >= 2 * problem.q_len)
+    is_worthwhile = problem.kv_len > _MIN_KEYS and (problem.few_queries or problem.kv_len >= 2 * problem.q_len)
     if not (is_worthwhile or problem.deterministic or problem.page_size):
         return Decoded.NONE
-    return Decoded.ALL if all_are_short else Decoded.SHORT
+    return Decoded.ALL if problem.few_queries else Decoded.SHORT
+
+
+def beats_forward(problem: Problem, gpu: Gpu, tile_rows: int) -> bool:
+    """Whether to decode a few dozen queries. They would leave a forward kernel's tiles, or the card, partly empty."""
+    if problem.q_len > MAX_SPLIT_QUERIES or problem.deterministic or problem.index_block or problem.packed:
+        return False
+    forward_rows = round_up(problem.batch * problem.heads, gpu.multiprocessors) * MAX_SPLIT_QUERIES
+    decoded_rows = problem.batch * problem.kv_heads * round_up(problem.q_len * problem.group, tile_rows)
+    return _DECODED_ROW_COST * decoded_rows < forward_rows
 
 
 def needs_plan_kernel(problem: Problem) -> bool:
@@ -57,7 +71,7 @@ def merge_warps(problem: Problem, gpu: Gpu) -> int:
 
 def _rows_and_tiles(problem: Problem, tile_rows: int) -> tuple[int, int]:
     """The most rows that read the same keys, and the most tiles in the call. `Sequence` in plan.cuh counts them."""
-    longest = problem.few_queries or (problem.q_len if problem.quantized else MAX_DECODED_QUERIES)
+    longest = problem.few_queries or MAX_DECODED_QUERIES
     together = min(problem.index_block[0], longest) if problem.index_block else longest
     heads = problem.heads_per_list if problem.index_block else problem.group
 

@@ -6,7 +6,8 @@ from typing import ClassVar
 from attnkit.core.kernel import Kernel
 from attnkit.core.stage import Stage, setting
 from attnkit.device import cuda_runtime
-from attnkit.gpu import decode, flash, hopper, hopper_wide, mma, mma_wide, three_pass
+from attnkit.gpu import decode, flash, hopper, hopper_wide, mma, mma_float32, mma_wide, three_pass
+from attnkit.gpu.dequantize import Dequantized
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,8 @@ class GpuMma(GpuStage):
     def kernels(self) -> list[Kernel]:
         forward = mma.Forward(self.block_q, self.block_kv), mma.ForwardFloat32(self.block_q, self.block_kv)
         wide = mma_wide.Forward(), mma_wide.Decode(), mma_wide.Backward()
-        return [*forward, mma.Backward(), *self.unless_tiled(decode.Mma(), decode.SimtFloat32(), *wide)]
+        for_caches = decode.Mma(), decode.SimtFloat32(), *map(Dequantized, forward)
+        return [*forward, mma.Backward(), mma_float32.Backward(), *self.unless_tiled(*for_caches, *wide)]
 
 
 @dataclass(frozen=True)
@@ -94,4 +96,4 @@ class GpuHopper(GpuStage):
         forward, backward = hopper.Forward(self.block_q, self.block_kv), hopper.Backward(bool(self.atomics))
         wide = hopper_wide.Forward(), hopper_wide.Decode(), hopper_wide.Backward()
         for_small_blocks = mma.Forward(), mma.Backward()  # of `indices`, which have too few rows for `wgmma`
-        return [forward, backward, *self.unless_tiled(decode.Mma(), *for_small_blocks, *wide)]
+        return [forward, backward, *self.unless_tiled(decode.Mma(), Dequantized(forward), *for_small_blocks, *wide)]

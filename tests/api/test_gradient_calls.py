@@ -113,8 +113,7 @@ def test_bad_arguments(arguments, message):
     ("name", "message"),
     [
         ("cpu.blocked", "no backward pass. Stages that can: cpu.parallel, cpu.simd, cpu.naive"),
-        pytest.param("gpu.tiled", "no backward pass. Stages that can: gpu.flash", marks=pytest.mark.gpu),
-        pytest.param("gpu.mma", "Stages that can: gpu.flash", marks=pytest.mark.gpu),
+        pytest.param("gpu.tiled", "no backward pass. Stages that can: gpu.mma, gpu.flash", marks=pytest.mark.gpu),
     ],
 )
 def test_a_stage_with_no_backward_pass_refuses_before_the_forward_pass(name, message):

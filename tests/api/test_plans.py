@@ -111,13 +111,15 @@ def test_help_shows_every_option():
         (1, 64, {}, Decoded.NONE),
         (1, 64, {"deterministic": True}, Decoded.ALL),
         (16, 65, {}, Decoded.ALL),
-        (100, 200, {"kv_lengths": [200]}, Decoded.SHORT),
-        (100, 199, {"kv_lengths": [199]}, Decoded.NONE),
+        (100, 200, {"kv_lengths": [200]}, Decoded.NONE),
+        (100, 200, {"q_lengths": [100]}, Decoded.SHORT),
+        (100, 199, {"q_lengths": [100]}, Decoded.NONE),
     ],
 )
 def test_which_calls_the_gpu_decodes(q_len, kv_len, options, wanted):
     q, k = np.zeros((1, 1, q_len, 8), F16), np.zeros((1, 1, kv_len, 8), F16)
-    assert split_kv.decoded(check_call(q, k, k, **options).problem) is wanted
+    call = check_call(q, k, k, **options)
+    assert split_kv.decoded(call.problem, call.operands) is wanted
 
 
 @given(st.integers(1, 300), st.sampled_from([1, 4, 8]), st.integers(1, 16), st.integers(1, 2**20), st.booleans())

@@ -12,6 +12,7 @@ from support.params import BF16, F16, F32, F64, both_devices, on_kernels
 import attnkit
 from attnkit import gallery, lab
 from attnkit.device import cuda_runtime
+from attnkit.gpu import dequantize
 from attnkit.verify import accuracy
 from attnkit.verify.cases import Shape
 
@@ -79,6 +80,22 @@ def test_8_bits_attend_to_exactly_what_read_gives(stage, dtype, q_len, dims):
             given = given[:, : found.shape[1]].astype(F64)
             allowed = (1 / 254 + 2.0 ** -{F32: 22, F16: 10, BF16: 8}[dtype]) * np.abs(given).max(-1, keepdims=True)
             assert (np.abs(found.astype(F64) - given) <= allowed).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("has_room", [True, False], ids=["dequantized", "no-room"])
+@pytest.mark.parametrize(("dtype", "dims"), [(BF16, (128, 128)), (F16, (33, 7)), (F32, (64, 64))], ids=str)
+def test_8_bits_with_a_packed_mix_of_decoding_and_long_queries(monkeypatch, dtype, dims, has_room):
+    if not has_room:
+        monkeypatch.setattr(dequantize, "MAX_SCRATCH_BYTES", 0)
+    q, k, v = Shape(4, 4, 2, 300, 500, *dims).random_inputs(dtype)
+    cache = attnkit.KVCache(4, 2, dims[0], 510, v_dim=dims[1], dtype=dtype, device="gpu", quantized=True, page_size=5)
+    cache.append(*on("gpu", k, v), lengths=[500, 333, 0, 129])
+    starts, options = [0, 1, 260, 260, 300], {"causal": True, "softcap": 9.0}
+    out = host(cache.attend(*on("gpu", q[0]), cu_seqlens_q=starts, **options))
+    for b in (0, 1, 3):
+        rows = np.s_[:, starts[b] : starts[b + 1]]
+        assert_meets(accuracy.expect(q[0][rows], *map(host, cache.read(b)), **options), [out[rows]])
 
 
 @both_devices

@@ -220,6 +220,7 @@ def assert_backward_compiles(name, gpu, traced):
         *(("gpu.flash", 70, F16, 128), ("gpu.flash", 75, F64, 512), ("gpu.flash", 100, F32, 64)),
         *(("gpu.mma", 80, BF16, 256), ("gpu.mma", 86, F16, 256), ("gpu.mma", 89, BF16, 128)),
         *(("gpu.mma", 100, F16, 64), ("gpu.mma", 120, BF16, 192)),
+        *(("gpu.mma", 80, F32, 128), ("gpu.mma", 89, F32, 128), ("gpu.mma", 90, F32, 256)),
     ],
     ids=str,
 )
@@ -242,6 +243,12 @@ def test_hoppers_backward_pass_spills_only_a_few_words(dims):
 def test_variants_compile_backward(name, variant):
     options = VARIANTS[variant](Shape(1, 1, 1, 4, 4, 128, 128))
     assert_backward_compiles(name, card(90), problem(F16, 128, **options))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [(256,), (576, 512)], ids=str)
+def test_dropouts_row_words_fit_beside_the_largest_tiles(dims):
+    assert_backward_compiles("gpu.hopper", card(90), problem(BF16, *dims, dropout=0.1, seed=0))
 
 
 @pytest.mark.slow
@@ -283,7 +290,8 @@ def test_kernels_with_indices_compile_and_fit(name, capability, dims, block):
     forward, _ = assert_all_compile_and_fit(
         gpu, program_of(name, traced, gpu), preludes.CleanLists(traced, gpu).function.program
     )
-    assert name != "gpu.hopper" or " 0 bytes spill stores" in forward.log
+    # A loader may spill a word or two, outside the consumers' loops.
+    assert name != "gpu.hopper" or re.search(r" [048] bytes spill stores", forward.log)
     assert_backward_compiles(name, gpu, traced)
 
 

@@ -18,7 +18,7 @@ def test_they_agree_within_the_accuracy_rule(stage, dtype):
     require(stage)
     inputs = Shape(1, 4, 2, 150, 200, 64, 64).random_inputs(dtype)
     d_out = normal_like(inputs[0])
-    has_backward = stage.name in ("gpu.flash", "gpu.hopper") or (stage.name == "gpu.mma" and dtype.itemsize == 2)
+    has_backward = stage.name in ("gpu.flash", "gpu.mma", "gpu.hopper")
 
     def results(q, k, v, d_out):
         if not has_backward:

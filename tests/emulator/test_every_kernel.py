@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 from support import small_model
 from support.asserts import assert_accurate, assert_accurate_gradients, assert_meets, run
+from support.forks import assert_attends_to_what_it_holds, forked_cache
 from support.inputs import host, on
 from support.params import BF16, F16, F32, F64, compilable, needs_nvrtc
 
 import attnkit
 from attnkit import lab, nn
+from attnkit.cache import shared_prefix
 from attnkit.device import cuda_compiler, launch
-from attnkit.gpu import hopper
+from attnkit.gpu import hopper, split_kv
 from attnkit.verify import accuracy
 from attnkit.verify.cases import INDICES, VARIANTS, Shape
 
@@ -84,6 +86,7 @@ def test_unaligned_and_wide_heads(stage, dtype, emulated, shape):
 @for_each(
     case("gpu.flash", F32, "backward/3_flash.cu", "backward/preprocess.cu"),
     case("gpu.mma", F16, "backward/4_mma.cu", capability=80),
+    case("gpu.mma", F32, "backward/4_mma_float32.cu", capability=80),
     case("gpu.hopper", F16, "backward/5_hopper.cu"),
     case("gpu.hopper:atomics=1", BF16, "backward/5_hopper.cu", "backward/convert_dq.cu"),
 )
@@ -103,6 +106,19 @@ def test_every_option_and_traced_functions_together(stage, dtype, emulated):
     with emulated():
         assert_accurate(stage, *inputs, **options)
         assert_accurate_gradients(stage, *inputs, wrt=("bias", "sinks", "alibi_slopes"), **options)
+
+
+@for_each(case("gpu.mma", F16, "backward/4_mma.cu", capability=80), case("gpu.hopper", F16, "backward/5_hopper.cu"))
+@pytest.mark.parametrize("learned", ["bias", "table", None])
+def test_the_unrolled_code_for_parameters_and_dropout(stage, dtype, emulated, learned):
+    rng, options = np.random.default_rng(0), {"causal": True, "dropout": 0.2, "seed": 5}
+    if learned == "bias":
+        options |= {"bias": rng.standard_normal((2, 150, 201)).astype(dtype), "wrt": ("bias",)}
+    elif learned:
+        by_distance = attnkit.table(rng.standard_normal((2, 402)).astype(F32))
+        options |= {"score_mod": lambda s, b, h, i, j: s + by_distance[h, i - j + 201], "wrt": (by_distance,)}
+    with emulated():
+        assert_accurate_gradients(stage, *SHAPE.random_inputs(dtype), **options)
 
 
 @for_each(
@@ -171,22 +187,43 @@ def test_decoding(stage, dtype, emulated):
         assert_accurate(stage, *inputs, kv_lengths=[1500, 77])
 
 
-@pytest.mark.slow
-@using("cache/allocate.cu", "cache/write.cu")
-@pytest.mark.parametrize("quantized", [False, True])
-@pytest.mark.parametrize("q_len", [1, 70])
-def test_the_cache(emulated, quantized, q_len):
-    q, k, v = Shape(2, 2, 1, q_len, 100, 64, 64).random_inputs(F16)
+@for_each(case("gpu.hopper", F16, "decode/2_mma.cu", "decode/3_merge.cu"))
+def test_a_few_dozen_queries_on_many_keys(stage, dtype, emulated, monkeypatch):
+    monkeypatch.setattr(split_kv, "_DECODED_ROW_COST", 0)  # the emulated card has too few multiprocessors to gain
     with emulated():
-        cache = attnkit.KVCache(
-            sequences=2, kv_heads=1, dim=64, max_length=200, dtype=F16, device="gpu", quantized=quantized
-        )
+        assert_accurate(stage, *Shape(1, 2, 1, 40, 2100, 64, 64).random_inputs(dtype), causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("quantized", "q_len", "page_size", "emulated"),
+    [
+        *((quantized, 1, 16, running("cache/allocate.cu", "cache/write.cu")) for quantized in (False, True)),
+        *((False, 70, page_size, running("forward/5_hopper.cu")) for page_size in (1, 16, 64)),
+        (True, 70, 16, running("decode/2_mma.cu")),
+        (True, 130, 16, running("cache/dequantize.cu", "forward/5_hopper.cu")),
+    ],
+    ids=lambda value: "" if callable(value) else None,
+)
+def test_the_cache(emulated, quantized, q_len, page_size):
+    q, k, v = Shape(2, 2, 1, q_len, 300, 64, 64).random_inputs(F16)
+    with emulated():
+        cache = attnkit.KVCache(2, 1, 64, 400, dtype=F16, device="gpu", quantized=quantized, page_size=page_size)
         for part in (np.s_[:, :, :99], np.s_[:, :, 99:]):
             cache.append(*on("gpu", k[part], v[part]))
         out = host(cache.attend(*on("gpu", q)))
         held = [np.stack([host(cache.read(sequence)[side]) for sequence in (0, 1)]) for side in (0, 1)]
     np.testing.assert_allclose(held, [k, v], atol=0.03 * quantized, equal_nan=False)
     assert_meets(accuracy.expect(q, *held, causal=True), [out])
+
+
+@pytest.mark.slow
+@using("cache/shared_prefix.cu")
+def test_forks(emulated, monkeypatch):
+    monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
+    with emulated():
+        cache, q = forked_cache(F16, "gpu")
+        assert_attends_to_what_it_holds(cache, q)
 
 
 @pytest.mark.slow

@@ -36,6 +36,8 @@ def assert_same_gradients(first, second):
 @every_backward
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_each_shape(stage, dtype, shape):
+    if (stage.name, dtype) == ("gpu.mma", F32) and shape.dim > 256:
+        pytest.skip("float32 stops at dim 256 there")
     assert_accurate_gradients(stage, *shape.random_inputs(dtype), causal=True)
 
 
@@ -48,7 +50,7 @@ def test_each_plain_option(stage, dtype, name):
 
 @on_kernels(
     *((name, dtype) for name in ("cpu.naive", "cpu.simd", "gpu.flash") for dtype in (F64, F16, BF16)),
-    *((name, BF16) for name in ("gpu.mma", "gpu.hopper")),
+    *(("gpu.mma", F32), ("gpu.mma", BF16), ("gpu.hopper", BF16)),
 )
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_other_dtypes(stage, dtype, dim):

@@ -27,10 +27,11 @@ def test_it_is_chosen_for_up_to_16_queries_unless_tiles_are_set(stage, dtype):
     def decodes(stage, q_len, **options):
         return "decode" in chosen(stage, dtype, SHAPE._replace(q_len=q_len), **options)["source"]
 
-    assert [decodes(stage, q_len) for q_len in (1, 16, 17)] == [True, True, False]
-    assert decodes(stage, 99, q_lengths=[1, 16])
+    assert [decodes(stage, q_len) for q_len in (1, 16, 129)] == [True, True, False]
+    assert [decodes(stage, q_len, deterministic=True) for q_len in (16, 17)] == [True, False]
+    assert decodes(stage, 129, q_lengths=[1, 16])
     assert not decodes(attnkit.stage(stage, block_kv=64), 1)
-    mixed = chosen(stage, dtype, SHAPE._replace(q_len=99), q_lengths=[1, 99])
+    mixed = chosen(stage, dtype, SHAPE._replace(q_len=129), q_lengths=[1, 129])
     assert "decode" in mixed["short_sequences"]
     assert "decode" not in mixed["source"]
 
@@ -169,3 +170,15 @@ def test_cuts_on_the_gpu_that_overlap_give_nan(stage, dtype):
     cu_seqlens = {"cu_seqlens_q": [0, *[16, 0] * 200], "cu_seqlens_k": [0, *[100, 0] * 200]}
     out, _ = run(stage, q, k, v, **{name: on("gpu", values)[0] for name, values in cu_seqlens.items()})
     assert np.isnan(out).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("q_len", [17, 70, 128])
+@pytest.mark.parametrize(
+    "options", [{}, {"q_lengths": [17, 3], "kv_lengths": [2100, 900]}, {"window": (500, 0)}], ids=str
+)
+def test_a_few_dozen_queries_on_many_keys_are_decoded(q_len, options):
+    stage, inputs = attnkit.stage("gpu.mma"), Shape(2, 4, 2, q_len, 2100, 64, 64).random_inputs(F16)
+    assert_accurate(stage, *inputs, causal=True, **options)
+    for deterministic, source in ((False, "decode/2_mma.cu"), (True, "forward/4_mma.cu")):
+        assert source in str(attnkit.explain(*on("gpu", *inputs), stage=stage, deterministic=deterministic, **options))

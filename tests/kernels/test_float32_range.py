@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.asserts import assert_accurate, assert_same_bits, require, run
+from support.asserts import assert_accurate, assert_accurate_gradients, assert_same_bits, require, run
 from support.inputs import host, on
 from support.params import F32, stage_dtype_params
 
@@ -43,6 +43,12 @@ def spread(decades, *shape):
 @pytest.mark.parametrize("factors", MAGNITUDES, ids=str)
 def test_whole_arrays_of_any_magnitude(stage, dtype, factors):
     assert_accurate(stage, *scaled(factors), causal=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("factors", [(1e36, 1e-36, 1), *MAGNITUDES[:3], *MAGNITUDES[4:], (1, 1, 1e-36)], ids=str)
+def test_gradients_of_any_magnitude(factors):
+    assert_accurate_gradients(MMA, *scaled(factors), causal=True)
 
 
 @every_stage

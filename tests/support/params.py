@@ -49,7 +49,7 @@ every_variant_kernel = on_kernels(
     ("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.mma", F32), ("gpu.mma", BF16), ("gpu.hopper", BF16)
 )
 # The accuracy rule is eight times as sharp in float16 as in bfloat16.
-BACKWARD_KERNELS = ("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.mma", F16), ("gpu.hopper", F16)
+BACKWARD_KERNELS = ("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.mma", F32), ("gpu.mma", F16), ("gpu.hopper", F16)
 every_fast_backward = on_kernels(*BACKWARD_KERNELS)
 every_backward = on_kernels(("cpu.naive", F32), *BACKWARD_KERNELS)
 both_devices = pytest.mark.parametrize("device", [pytest.param(d, marks=_marks(d)) for d in ("cpu", "gpu")])

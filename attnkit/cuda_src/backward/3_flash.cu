@@ -1,6 +1,7 @@
 // The backward pass of gpu.flash, on the ordinary cores, for every dtype, dim and GPU. Read pass.cuh first.
 // Macros: BLOCK_RESIDENT, BLOCK_STREAMED, DIM and V_DIM (rounded up to 64), and those of the headers.
 #include "backward/pair.cuh"
+#include "backward/range_check.cuh"
 #include "common/kahan.cuh"
 #include "common/order.cuh"
 #include "common/shared_memory.cuh"
@@ -93,6 +94,9 @@ extern "C" __global__ __launch_bounds__(SIDE* SIDE) void flash_backward(
     const Params p, const Backward b, const Order order) {
   Shared& shared = shared_memory<Shared>();
   WorkItem item = order.item<BLOCK_RESIDENT, RESIDENT>(p, blockIdx.x);
+#ifdef ONLY_INACCURATE_HEADS
+  if (split_was_accurate(p, b, item)) return;
+#endif
   const Inputs resident = inputs_of<RESIDENT>(p, b, item);
   const Outputs outputs(p, b, item);
   const int top = item.begin(RESIDENT);

@@ -15,8 +15,9 @@
 #include "wide/scorer.cuh"
 
 static_assert(BLOCK_RESIDENT == WARPGROUP_ROWS && BLOCK_STREAMED == BLOCK && CLUSTER == 1);
-constexpr int SHARED_CHUNKS = MAKES_D_QK ? VALUE_CHUNKS : 0, TERM_WARP = 3, TERM_STAGES = 2;
+constexpr int SHARED_CHUNKS = MAKES_D_QK ? VALUE_CHUNKS : 0, TERM_WARP = 3;
 constexpr bool HAS_TAIL = GRADIENT_DIM > VALUE_CHUNKS * CHUNK;
+constexpr int TERM_STAGES = HAS_TAIL && Variant::drops_weights ? 1 : 2;  // the widest heads leave no room for more
 
 struct Shared {
   SharedTile<WARPGROUP_ROWS, DIM - HELD> resident_qk;

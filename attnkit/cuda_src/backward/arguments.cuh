@@ -44,11 +44,13 @@ struct ListFactors {
 struct Backward {
   Tensor<const Element> d_out;
   Tensor<Element> d_q, d_k, d_v;
-  // These three are laid out like `lse`. The last two may be null.
+  // These four are laid out like `lse`. All but the first may be null.
   RowTerms* rows;
+  DropoutRow* dropout_rows;
   const Sum* d_lse;
   Sum* d_sinks;
   ParamGrads param_grads;
   float4* dq_acc;  // see dq_acc.cuh
+  u32* head_amax;  // see range_check.cuh
   ListFactors factors;
 };

@@ -32,6 +32,6 @@ INLINE PairGradient differentiate_pair(Sum score, Sum d_weight, const Params& p,
   const bool kept = Variant::kept(p, pair);
   if (Variant::drops_weights) d_weight = kept ? d_weight * Sum(p.dropout_rescale) : 0;
   const Sum d_score = weight * (d_weight - row.delta);
-  if (PARAM_READS) param_acc.add(p, b.param_grads, item, query, key, score, bias, d_score);
+  if (PARAM_READS) param_acc.add(b.param_grads, ParamTerms(p, b.param_grads, item, query, key, score, bias, d_score));
   return {kept ? weight : 0, d_score * dual.derivative};
 }

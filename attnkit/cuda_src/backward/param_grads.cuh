@@ -1,6 +1,7 @@
 // Accumulates the gradients of the variant's parameters, such as a bias or a table. The pass for d_q does this.
 #pragma once
 #include "backward/pass.cuh"
+#include "ptx/basics.cuh"
 
 constexpr int PARAM_READS = MAKES_D_Q ? Derivative::PARAM_READS : 0;
 
@@ -21,31 +22,59 @@ INLINE void add_term(const ParamGrads& param_grads, i64 element, Sum term) {
   }
 }
 
+// What one pair adds: a term for each element that its score reads. The arrays have one unused entry if there are no
+// parameters, since C++ has no empty arrays.
+struct ParamTerms {
+  i64 elements[PARAM_READS + !PARAM_READS];
+  Sum terms[PARAM_READS + !PARAM_READS];
+
+  // A pair that does not count, such as a masked one, adds 0 even if its derivatives are NaN.
+  INLINE ParamTerms(const Params& p, const ParamGrads& param_grads, const WorkItem& item, int query, int key, Sum score,
+                    Sum bias, Sum d_score, bool counts = true) {
+    Partial partials[PARAM_READS + !PARAM_READS];
+    Derivative::partials(p, item.pair(query, key), score, bias, partials);
+    UNROLL for (int s = 0; s < PARAM_READS; ++s) {
+      elements[s] = param_grads.starts[s] + partials[s].element;
+      terms[s] = counts ? d_score * partials[s].derivative : 0;
+    }
+    if (Derivative::has_bias_grad) {  // the bias is the first
+      const int index[4] = {item.batch, item.head_of(query), item.q_start() + item.query_row(query),
+                            item.kv_start() + item.key_row(key)};
+      UNROLL for (int axis = 0; axis < 4; ++axis) elements[0] += index[axis] * param_grads.bias_strides[axis];
+    }
+  }
+};
+
 // A thread's pending terms. Consecutive pairs often read the same element, so their terms are summed here and share one
-// atomic. The arrays have one unused entry if there are no parameters, since C++ has no empty arrays.
+// atomic.
 struct ParamGradAccumulator {
   i64 elements[PARAM_READS + !PARAM_READS] = {};
   Sum partial_sums[PARAM_READS + !PARAM_READS] = {};
   bool is_duplicate = false;  // another thread has the same pairs, and adds their terms
 
-  INLINE void add(const Params& p, const ParamGrads& param_grads, const WorkItem& item, int query, int key, Sum score,
-                  Sum bias, Sum d_score) {
+  INLINE void add(const ParamGrads& param_grads, const ParamTerms& pair, int first_read = 0) {
     if (is_duplicate) return;
-    Partial partials[PARAM_READS + !PARAM_READS];
-    Derivative::partials(p, item.pair(query, key), score, bias, partials);
-    UNROLL for (int s = 0; s < PARAM_READS; ++s) {
-      i64 element = param_grads.starts[s] + partials[s].element;
-      if (s == 0 && Derivative::has_bias_grad) {
-        const int index[4] = {item.batch, item.head_of(query), item.q_start() + item.query_row(query),
-                              item.kv_start() + item.key_row(key)};
-        UNROLL for (int axis = 0; axis < 4; ++axis) element += index[axis] * param_grads.bias_strides[axis];
-      }
-      if (element != elements[s]) {
+    UNROLL for (int s = first_read; s < PARAM_READS; ++s) {
+      if (pair.elements[s] != elements[s]) {
         add_term(param_grads, elements[s], partial_sums[s]);
-        elements[s] = element, partial_sums[s] = 0;
+        elements[s] = pair.elements[s], partial_sums[s] = 0;
       }
-      partial_sums[s] += d_score * partials[s].derivative;
+      partial_sums[s] += pair.terms[s];
     }
+  }
+
+  // For two neighbouring keys, in the phase ADD, with a bias. Its two elements can often share one atomic.
+  INLINE void add_neighbours(const ParamGrads& param_grads, const ParamTerms& left, const ParamTerms& right) {
+    if (is_duplicate) return;
+    float* sum = reinterpret_cast<float*>(param_grads.sums + left.elements[0]);
+    // A term of 0 may be that of a pair outside the array.
+    if (param_grads.bias_strides[3] == 1 && left.elements[0] % 2 == 0 && left.terms[0] != 0 && right.terms[0] != 0) {
+      ptx::red_add(reinterpret_cast<float2*>(sum), make_float2(left.terms[0], right.terms[0]));
+    } else {
+      add_term(param_grads, left.elements[0], left.terms[0]);
+      add_term(param_grads, right.elements[0], right.terms[0]);
+    }
+    add(param_grads, left, 1), add(param_grads, right, 1);
   }
 
   INLINE void flush(const ParamGrads& param_grads) const {

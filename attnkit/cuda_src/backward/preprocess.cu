@@ -1,4 +1,4 @@
-// Runs before the backward kernels, and computes each query's `RowTerms`.
+// Runs before the backward kernels, and computes each query's `RowTerms` and any `DropoutRow`.
 // Macro: LOAD_BYTES, the widest aligned access that the rows of out and d_out allow.
 #include "backward/arguments.cuh"
 #include "common/reduce.cuh"
@@ -45,6 +45,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void preprocess(const Params p,
 
   const i64 index = item.row_index(p, query);
   const RowTerms row = b.rows[index] = split_lse(p, index, dot - (b.d_lse ? b.d_lse[index] : 0));
+  if (Variant::drops_weights) b.dropout_rows[index] = Variant::dropout_row(p, item.pair(query, 0));
   // A sink acts as one more key. Its value is 0, so its `d_weight` is 0 too.
   if (b.d_sinks) b.d_sinks[index] = -exp(p.sink(item.head) - row.lse_hi - row.lse_lo) * row.delta;
 }

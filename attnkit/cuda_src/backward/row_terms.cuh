@@ -21,6 +21,7 @@ struct ResidentTerms {
   INLINE bool has_large_lse() const { return __any_sync(ALL_LANES, any_large); }
   INLINE float log2_lse_lo(int r, int) const { return log2_lse_los[r]; }
   INLINE float delta(int r, int) const { return deltas[r]; }
+  INLINE bool kept(const Params& p, Pair pair, int) const { return Variant::kept(p, pair); }
 };
 
 // For the dKV pass, where they are its columns: the terms lie in shared memory, in an order that lets a thread read
@@ -28,6 +29,8 @@ struct ResidentTerms {
 template <int Width> struct alignas(16) StreamedTerms {
   static constexpr int COUNT = STREAMED == QUERIES ? Width : 4;
   float log2_lse_los[COUNT], deltas[COUNT], lse_his[COUNT];
+  // A thread has many queries and only two keys here, so it would spend most of its time hashing the queries.
+  u32 dropout_words[2][Variant::drops_weights ? COUNT : 2];
 
   INLINE bool has_large_lse() const {
     bool any_large = false;
@@ -36,6 +39,10 @@ template <int Width> struct alignas(16) StreamedTerms {
   }
   INLINE float log2_lse_lo(int, int c) const { return log2_lse_los[place(c, lane_in_quad())]; }
   INLINE float delta(int, int c) const { return deltas[place(c, lane_in_quad())]; }
+  INLINE bool kept(const Params& p, Pair pair, int c) const {
+    const int i = Variant::drops_weights ? place(c, lane_in_quad()) : 0;
+    return Variant::kept_in_row(p, pair, {dropout_words[0][i], dropout_words[1][i]});
+  }
 
   // One warp starts the copies. Queries past the end get zeros.
   INLINE void start_loading(const Params& p, const Backward& b, const WorkItem& item, int first_query) {
@@ -46,6 +53,9 @@ template <int Width> struct alignas(16) StreamedTerms {
       ptx::cp_async_zfill<4>(&log2_lse_los[to], &rows[column].log2_lse_lo, exists);
       ptx::cp_async_zfill<4>(&deltas[to], &rows[column].delta, exists);
       ptx::cp_async_zfill<4>(&lse_his[to], &rows[column].lse_hi, exists);
+      if constexpr (Variant::drops_weights)
+        UNROLL for (int i = 0; i < 2; ++i)
+          ptx::cp_async_zfill<4>(&dropout_words[i][to], &b.dropout_rows[rows - b.rows + column].words[i], exists);
     }
   }
 

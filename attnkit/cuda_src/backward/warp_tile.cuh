@@ -5,6 +5,10 @@
 #include "fragments/store.cuh"
 #include "fragments/warp_tile.cuh"
 
+// Whether the code for one pair is short enough to be repeated for each of a thread's pairs.
+constexpr bool CAN_UNROLL =
+    !Variant::score_is_long && !(PARAM_READS && (Derivative::partials_are_long || GATHERS_KEYS));
+
 template <int Width> struct BackwardWarpTile {
   const WorkItem* item;
   int top;
@@ -14,7 +18,7 @@ template <int Width> struct BackwardWarpTile {
   BackwardWarpTile() = default;
   INLINE BackwardWarpTile(const Params& p, const WorkItem& item, int top, Block block)
       : item(&item), top(top), block(block) {
-    if (!PAIR_IS_LONG) inputs.fetch(p, item, top, block);
+    if (CAN_UNROLL) inputs.fetch(p, item, top, block);
   }
 
   // Turns `scores` from dot products into weights, and `d_weights` into the scores' gradients. It does not touch
@@ -24,10 +28,14 @@ template <int Width> struct BackwardWarpTile {
                             const ResidentTerms& resident, const StreamedTerms<Width>& streamed,
                             ParamGradAccumulator& param_acc, Wait wait_for_d_weights) const {
     auto with = [&](const auto& terms) {
-      if (PAIR_IS_LONG || terms.has_large_lse() || (Variant::visible_is_long && !block.all_visible)) {
+      const bool sums_exactly = PARAM_READS && b.param_grads.phase != ParamGrads::ADD;
+      if (!CAN_UNROLL || sums_exactly || terms.has_large_lse() || (Variant::visible_is_long && !block.all_visible)) {
         wait_for_d_weights();
         pair_by_pair(scores, d_weights, p, b, param_acc);
-      } else if constexpr (!PAIR_IS_LONG) {
+      } else if constexpr (CAN_UNROLL && PARAM_READS) {
+        wait_for_d_weights();
+        unrolled_with_params(scores, d_weights, p, b, terms, param_acc);
+      } else if constexpr (CAN_UNROLL) {
         unrolled(scores, d_weights, p, terms, wait_for_d_weights);
       }
     };
@@ -65,7 +73,7 @@ template <int Width> struct BackwardWarpTile {
     // If the variant has a derivative, it is multiplied into `d_weights` at once, which saves a third fragment.
     constexpr bool HAS_DERIVATIVE = Derivative::has_derivative && MAKES_D_QK;
     auto less_delta = [&](int r, int c) {
-      const float dropout_rescale = Variant::kept(p, pair(r, c)) ? float(p.dropout_rescale) : 0;
+      const float dropout_rescale = terms.kept(p, pair(r, c), c) ? float(p.dropout_rescale) : 0;
       return (Variant::drops_weights ? d_weights(r, c) * dropout_rescale : d_weights(r, c)) - terms.delta(r, c);
     };
     if constexpr (HAS_DERIVATIVE) wait_for_d_weights();
@@ -88,8 +96,41 @@ template <int Width> struct BackwardWarpTile {
       // A masked pair's derivative may be NaN, which a weight of 0 would not clear.
       if constexpr (HAS_DERIVATIVE) d_weights(r, c) = weight == 0 ? 0 : weight * d_weights(r, c);
       else if constexpr (MAKES_D_QK) d_weights(r, c) = weight * less_delta(r, c);
-      if ((MAKES_D_V || GATHERS_KEYS) && !Variant::kept(p, pair(r, c))) weight = 0;
+      if ((MAKES_D_V || GATHERS_KEYS) && !terms.kept(p, pair(r, c), c)) weight = 0;
     });
+  }
+
+  // The same with the parameters' gradients, which need a pair's score from before the variant beside its d_score. So
+  // it finishes two neighbouring pairs at a time. It is only for the dQ pass, which does not use the weights.
+  template <class Terms>
+  INLINE void unrolled_with_params(Fragment<Width>& scores, Fragment<Width>& d_weights, const Params& p,
+                                   const Backward& b, const Terms& terms, ParamGradAccumulator& param_acc) const {
+    hide(scores, p);
+    auto finish_pair = [&](int r, int c) {
+      const float score = rounded_product(full_scale(p), scores(r, c)), bias = inputs.bias(r, c);
+      const DualScore dual = Derivative::has_derivative ? Derivative::dual_score(p, pair(r, c), score, bias)
+                                                        : DualScore{Variant::score(p, pair(r, c), score, bias), 1};
+      const float weight = ptx::ex2_approx(fmaf(dual.score, LOG2_E, -terms.log2_lse_lo(r, c)));
+      const float rescale = !Variant::drops_weights ? 1 : terms.kept(p, pair(r, c), c) ? p.dropout_rescale : 0;
+      const bool counts = scores(r, c) != minus_infinity() && weight != 0 && item->has_query(top + fragment_row(r));
+      const float d_score = weight * (d_weights(r, c) * rescale - terms.delta(r, c));
+      d_weights(r, c) = counts ? d_score * dual.derivative : 0;
+      const int query = top + fragment_row(r), key = block.first + fragment_column(c);
+      return ParamTerms(p, b.param_grads, *item, query, key, score, bias, d_score, counts);
+    };
+    // A thread's pairs (0, c) and (1, c + 2) lie on one diagonal, so they read one element of a table by distance.
+    constexpr int COLUMNS = Width / QUAD, PER_PARITY = COLUMNS / 2;
+    UNROLL for (int i = 0; i < COLUMNS; ++i) {
+      if constexpr (Derivative::has_bias_grad) {
+        const int r = i / PER_PARITY, c = i % PER_PARITY * 2;
+        const ParamTerms left = finish_pair(r, c), right = finish_pair(r, c + 1);
+        param_acc.add_neighbours(b.param_grads, left, right);
+      } else {
+        param_acc.add(b.param_grads, finish_pair(0, i));
+        param_acc.add(b.param_grads, finish_pair(1, (i + 2) % COLUMNS));
+      }
+    }
+    __syncwarp();
   }
 
   // Applies the masks. Most tiles take no branch. Resident rows past the end need no mask, as they are not stored.
@@ -110,7 +151,8 @@ template <int Width> struct BackwardWarpTile {
       scores.each([&](float& s, int, int c) { s = fragment_column(c) < columns ? s : minus_infinity(); });
   }
 
-  // The slow path, for a large `lse` or a long variant. A loop cannot index registers, so it goes through local memory.
+  // The slow path, for a large `lse`, a long variant or exact sums. A loop cannot index registers, so it goes through
+  // local memory.
   INLINE void pair_by_pair(Fragment<Width>& scores, Fragment<Width>& d_weights, const Params& p, const Backward& b,
                            ParamGradAccumulator& param_acc) const {
     constexpr int COLUMNS = Width / QUAD;

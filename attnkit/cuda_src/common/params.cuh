@@ -39,6 +39,7 @@ struct Params {
   int batch_origin, head_origin;  // what a variant adds to batch and head indices
   int aligns_ends;                // whether to add each sequence's kv_length - q_length to its queries' positions
   int sinks_are_elements;         // or else they are of type Sum. A model keeps them in its own dtype.
+  int decodes_all;                // whether the kernels in decode/ take every sequence, however many queries it has
   i64 words[WORDS];               // the variant's runtime arguments: scalars, and the addresses of tables
 
   template <class T> INLINE T word(int index) const {

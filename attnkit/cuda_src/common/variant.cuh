@@ -16,6 +16,11 @@ struct Coverage {
   bool all, some;  // whether all of a tile is visible, and whether any of it may be
 };
 
+// The part of dropout's hash that all the keys of a query share. It is most of the work.
+struct DropoutRow {
+  u32 words[2];
+};
+
 // Plain attention. `coverage` is asked about the tile whose corners are `first` and `last`; `kept` is for dropout.
 // `coverage` takes a `mask` array to keep every pair. mask_tiles.cuh says what it really keeps.
 struct Plain {
@@ -26,6 +31,9 @@ struct Plain {
   static INLINE bool visible(const Params&, Pair, bool mask) { return true; }
   static INLINE Coverage coverage(const Params&, Pair first, Pair last) { return {true, true}; }
   static INLINE bool kept(const Params&, Pair) { return true; }
+  // `kept` in two steps.
+  static INLINE DropoutRow dropout_row(const Params&, Pair) { return {}; }
+  static INLINE bool kept_in_row(const Params&, Pair, DropoutRow) { return true; }
 };
 
 // The hooks of the backward pass. The generated `Derivative` derives from `NoDerivative`; see variants/derivative.py.
@@ -40,7 +48,7 @@ struct Partial {
 };
 
 struct NoDerivative {
-  static constexpr bool has_derivative = false, has_bias_grad = false;
+  static constexpr bool has_derivative = false, has_bias_grad = false, partials_are_long = false;
   static constexpr int PARAM_READS = 0;  // how many parameter elements a score reads: each gets a Partial
 
   static INLINE DualScore dual_score(const Params&, Pair, Sum score, Sum bias) { return {score, 1}; }

@@ -26,8 +26,8 @@ struct Sequence : Head {
   INLINE Sequence(const Params& p, int index)
       : Head(RAGGED && p.queries.cu_seqlens ? Head(p, 0, index) : Head(p, u32(index) * p.heads)) {}
 
-  // Whether these kernels do this sequence. They take any number of queries on 8-bit keys, which no other kernel reads.
-  INLINE bool is_decoded(const Params& p) const { return QUANTIZED || q_length(p) <= MAX_DECODED_QUERIES; }
+  // Whether these kernels do this sequence.
+  INLINE bool is_decoded(const Params& p) const { return p.decodes_all || q_length(p) <= MAX_DECODED_QUERIES; }
 
 #if HAS_INDICES
   // Only the rows of one list can share a tile, and the keys that are split are those that a list has room for.

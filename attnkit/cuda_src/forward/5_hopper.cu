@@ -30,22 +30,23 @@ constexpr int KV_STAGES = 2;
 constexpr int KV_BYTES = KV_STAGES * (sizeof(KTile) + sizeof(VTile)), MAX_TILE_BYTES = 226 * 1024;
 constexpr int Q_STAGES = KV_BYTES + 2 * CONSUMERS * sizeof(QTile) <= MAX_TILE_BYTES ? 2 : 1;
 
-// With `indices`, the producer would be late if it had to find both an item and its list. So a spare warp fetches each
-// item, one ahead. Other items differ more in length, and share out best if they are fetched as late as can be.
-constexpr bool FETCHES_AHEAD = HAS_INDICES && Loader::WARPS == 1;
-constexpr int JOB_STAGES = FETCHES_AHEAD ? 1 : 2;
-constexpr bool QUERIES_GO_FIRST = FETCHES_AHEAD && Q_STAGES > 1;  // they need no list, and come from main memory
+// To find a work item takes one thread a microsecond or two, which would make the producer late. So a spare warp does
+// it, if there is one. Items share out best if they are taken late, so it waits until this one has a few blocks left.
+constexpr bool FETCHES_AHEAD = Loader::WARPS < 4;
+constexpr int FETCH_AT_KEYS_LEFT = 5 * BLOCK_KV;
+constexpr bool QUERIES_GO_FIRST = HAS_INDICES && Q_STAGES > 1;  // they need no list, and come from main memory
 
 struct Shared {
   QTile q[CONSUMERS][Q_STAGES];
   KTile k[KV_STAGES];
   VTile v[KV_STAGES];
-  Job jobs[JOB_STAGES];
+  Job jobs[2];
   Block blocks[4];  // if some blocks are skipped, the producer tells the consumers which ones come
   PipelineBarriers<Q_STAGES> q_barriers[CONSUMERS];
   PipelineBarriers<KV_STAGES> k_barriers, v_barriers;
-  PipelineBarriers<JOB_STAGES> job_barriers;
+  PipelineBarriers<2> job_barriers;
   PipelineBarriers<4> block_barriers;
+  ptx::Mbarrier wants_job;
 };
 NEEDS_SHARED_MEMORY(Shared)
 
@@ -96,10 +97,18 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
   for (u32 items_done = 0; job.exists; ++items_done) {
     const WorkItem item = job.item;
     if constexpr (!SKIPS_BLOCKS) block = (walk = {p, item}).next(p, item);  // recomputed, to save registers
+    bool has_asked = !FETCHES_AHEAD;
+    auto ask_for_job_in_time = [&] {
+      if (has_asked || !(HAS_INDICES || block.last || item.kv_end - block.first <= FETCH_AT_KEYS_LEFT)) return;
+      if (threadIdx.x == 0) ptx::mbarrier_arrive(shared.wants_job);
+      has_asked = true;
+    };
+    ask_for_job_in_time();
     if (!QUERIES_GO_FIRST || items_done == 0) load_queries(item, items_done);
     NO_UNROLL while (!block.last) {
       const int first_key = block.first;
       block = load_next_keys(walk, item);
+      ask_for_job_in_time();
       load_values(item, first_key);
     }
     const int first_key = block.first;
@@ -111,6 +120,7 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
     }
     load_values(item, first_key);
   }
+  if (Loader::NEEDS_FENCE) ptx::cp_async_wait_all();
 }
 
 // A consumer warpgroup. Each step starts two products: this block's scores, and the previous block's weights * v.
@@ -129,11 +139,16 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   Fragment<V_DIM> out;
   OnlineSoftmax softmax;
 
+  auto wait_for = [](auto& pipeline) -> auto& {
+    auto& tile = pipeline.wait();
+    if (Loader::NEEDS_FENCE) ptx::fence_proxy_async();
+    return tile;
+  };
   auto start_both_products = [&] {
-    k.wait();
+    wait_for(k);
     ping_pong.wait();
     start_product_transposed(scores, q.current(), k.current());
-    start_adding_product(out, weights, v.wait());
+    start_adding_product(out, weights, wait_for(v));
     ping_pong.pass();
   };
   Block block;
@@ -157,7 +172,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   };
 
   WorkItem item = jobs.pop().item;
-  start_product_transposed(scores, q.wait(), k.wait());
+  start_product_transposed(scores, wait_for(q), wait_for(k));
   finish_products<0>(scores);
   exponentiate_scores(begin_block(item, item.kv_begin));
   weights.round_from(scores);
@@ -179,7 +194,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     // The same step between two items: the next item's first scores, and this item's last weights * v.
     const OnlineSoftmax finished = softmax;
     softmax = {};
-    q.wait();
+    wait_for(q);
     start_both_products();
     const auto warp_tile = begin_block(next.item, next.item.kv_begin);
     finish_products<1>(scores);
@@ -190,7 +205,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     item = next.item;
   }
 
-  start_adding_product(out, weights, v.wait());
+  start_adding_product(out, weights, wait_for(v));
   finish_products<0>(out, weights);
   store_result(out, softmax, scale, p, item, item.q_begin + first_row);
 }
@@ -206,6 +221,7 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     shared.v_barriers.init(Loader::SIGNALLING_THREADS, CONSUMER_WARPS);
     shared.job_barriers.init(1, (Loader::WARPS + CONSUMER_WARPS) * WARP);
     shared.block_barriers.init(1, CONSUMER_WARPS * WARP);
+    ptx::mbarrier_init(shared.wants_job, 1);
     clear(shared.jobs), clear(shared.blocks);
     ptx::fence_proxy_async();
   }
@@ -216,8 +232,8 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
     if (warp < Loader::WARPS)
       produce(shared, p, schedule, {q_map, p.q, p.dim}, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim});
-    else if (FETCHES_AHEAD && threadIdx.x == WARP)
-      schedule.send_all_jobs<BLOCK_Q>(Pipeline(shared.jobs, shared.job_barriers), p);
+    else if (FETCHES_AHEAD && threadIdx.x == Loader::WARPS * WARP)
+      schedule.send_all_jobs<BLOCK_Q>(Pipeline(shared.jobs, shared.job_barriers), shared.wants_job, p);
   } else {
     ptx::setmaxnreg_inc<consumer_registers(CONSUMERS, PRODUCER_REGISTERS)>();
     consume(shared, p, warp / 4 - 1, warp - 4);

@@ -13,6 +13,7 @@ template <class Array> struct SourceOf {
   int columns;
 };
 using Source = SourceOf<Tensor<const Element>>;
+using PagedSource = SourceOf<PagedTensor<const Element>>;
 using KeySource = SourceOf<KeyTensor>;
 
 // The rows of such an array that belong to one head of one sequence.
@@ -26,9 +27,9 @@ INLINE int box_rows_in_pages(const PageTable& table, int tile_rows) {
   return either & -either;
 }
 
-// An aligned group of `Threads` threads copies a tile, `Bytes` at a time. It returns once wgmma can see their writes.
+// An aligned group of `Threads` threads starts to copy a tile, `Bytes` at a time.
 template <int Threads, int Bytes, int Rows, int Columns, class Source>
-INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, RowRange range, int first_row) {
+INLINE void start_copying_tile(SharedTile<Rows, Columns>& tile, const Source& source, RowRange range, int first_row) {
   // The threads cover a multiple of 8 rows, so that each keeps its place in the swizzle as it goes down.
   constexpr int VECTOR_SIZE = Bytes / sizeof(Element);
   constexpr int ACROSS = Threads == WARP ? 4 : 8, ROWS_AT_ONCE = Threads / ACROSS;
@@ -47,16 +48,22 @@ INLINE void gather(SharedTile<Rows, Columns>& tile, const Source& source, RowRan
       to += ROWS_AT_ONCE * PANEL_COLUMNS;
     }
   }
+}
+
+// The same, but it returns once wgmma can see their writes.
+template <int Threads, int Bytes, class Tile, class Source>
+INLINE void copy_tile(Tile& tile, const Source& source, RowRange range, int first_row) {
+  start_copying_tile<Threads, Bytes>(tile, source, range, first_row);
   ptx::cp_async_wait_all();
   ptx::fence_proxy_async();
+  __syncwarp();
 }
 
 // One warp copies the tile. This is for strides and alignments that TMA refuses, and for a sequence's last tile.
 template <int Bytes> struct WarpLoader {
   template <class Tile, class Source>
   static INLINE void load(Tile& tile, ptx::Mbarrier& full, const Source& source, RowRange range, int first_row) {
-    gather<WARP, Bytes>(tile, source, range, first_row);
-    __syncwarp();
+    copy_tile<WARP, Bytes>(tile, source, range, first_row);
     if (ptx::elect_sync()) ptx::mbarrier_arrive(full);
   }
 };
@@ -64,44 +71,100 @@ template <int Bytes> struct WarpLoader {
 // One thread starts the copy, and TMA does the addressing, the swizzle and the zero fill.
 struct TmaLoader {
   static constexpr int WARPS = 1, SIGNALLING_THREADS = 1, REGISTERS = RAGGED ? 56 : 40;
+  static constexpr bool NEEDS_FENCE = false;
 
   template <int Rows, int Columns>
   static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Mbarrier& full, const Source& source, RowRange range,
                           int first_row) {
-    if (RAGGED && first_row + Rows > range.length) {  // TMA zero-fills past the array's end, but not past a sequence's
+    // TMA zero-fills outside the array, but not past a sequence's end. A tile that is all zeros is read from outside.
+    const bool is_empty = RAGGED && first_row >= range.length;
+    if (RAGGED && !is_empty && first_row + Rows > range.length) {
       WarpLoader<16>::load(tile, full, source, range, first_row);
     } else if (ptx::elect_sync()) {
       ptx::mbarrier_arrive_expect_tx(full, sizeof(tile));
-      const int row = range.start + first_row;
+      const int row = is_empty ? -Rows : range.start + first_row;
       UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
         ptx::tma_load(tile.panels[panel], source.map, panel * PANEL_COLUMNS, row, range.head, range.batch, full);
     }
   }
+};
 
-  // The same from pages. Each lane loads one box.
+// The pages of a source, with their size as a constant. A division by that takes far fewer instructions.
+template <int PageSize> INLINE auto pages_of(const PagedSource& source, RowRange range) {
+  auto matrix = source.tensor.of(range.batch, range.head);
+  matrix.table.page_size = PageSize;
+  return matrix;
+}
+
+// TMA for keys and values in pages, with `BoxRows` rows in a copy. Small pages take many boxes, and one warp could not
+// start them all in time, so three do. The fourth is left to fetch work items.
+template <int PageSize, int BoxRows> struct PagedTmaLoader {
+  static constexpr int WARPS = 3, SIGNALLING_THREADS = WARPS, REGISTERS = 56;
+  static constexpr bool NEEDS_FENCE = false;
+
+  template <class Tile>
+  static INLINE void load(Tile& tile, ptx::Mbarrier& full, const Source& queries, RowRange range, int first_row) {
+    if (warp_index() == 0) TmaLoader::load(tile, full, queries, range, first_row);
+    else if (ptx::elect_sync()) ptx::mbarrier_arrive(full);
+  }
+
   template <int Rows, int Columns>
-  static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Mbarrier& full,
-                          const SourceOf<PagedTensor<const Element>>& source, RowRange range, int first_row) {
-    if (first_row + Rows > range.length) return WarpLoader<16>::load(tile, full, source, range, first_row);
-    if (ptx::elect_sync()) ptx::mbarrier_arrive_expect_tx(full, sizeof(tile));
-    __syncwarp();
-    if (const int down = lane() * box_rows_in_pages(source.tensor.table, Rows); down < Rows) {
-      const auto where = source.tensor.table.find(range.batch, first_row + down);
-      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
-        ptx::tma_load(tile.panels[panel][down], source.map, panel * PANEL_COLUMNS, where.row, range.head, where.page,
-                      full);
+  static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Mbarrier& full, const PagedSource& source,
+                          RowRange range, int first_row) {
+    const int warp = warp_index();
+    if (first_row + Rows > range.length) {
+      if (warp < 2) copy_tile<2 * WARP, 16>(tile, source, range, first_row);
+      if (ptx::elect_sync()) ptx::mbarrier_arrive(full);
+      return;
     }
-    __syncwarp();
+    constexpr int ROUNDS = ceil_div(Rows / BoxRows, WARPS);
+    const PageTable table = pages_of<PageSize>(source, range).table;
+    auto top_of = [&](int round) { return (round * WARPS + warp) * BoxRows; };
+    PageTable::Place places[ROUNDS];  // all the lookups come first, so that they overlap
+    UNROLL for (int i = 0; i < ROUNDS; ++i) places[i] = table.find(range.batch, first_row + top_of(i));
+    if (!ptx::elect_sync()) return;
+    int bytes = 0;
+    UNROLL for (int i = 0; i < ROUNDS && top_of(i) < Rows; ++i, bytes += BoxRows * tile.PANELS * tile.ROW_BYTES)
+      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
+        ptx::tma_load(tile.panels[panel][top_of(i)], source.map, panel * PANEL_COLUMNS, places[i].row, range.head,
+                      places[i].page, full);
+    ptx::mbarrier_arrive_expect_tx(full, bytes);
   }
 };
 
-// The whole producer warpgroup copies the tile. The forward kernel uses this for arrays that TMA refuses.
-template <int Bytes> struct GatherLoader {
+// The whole producer warpgroup copies the tile with `cp.async`, and does not wait for it to land. So a consumer must
+// make the proxy fence that lets wgmma see it. The forward kernel uses this for arrays and pages that TMA refuses.
+template <int Bytes, int PageSize> struct GatherLoader {
   static constexpr int WARPS = 4, SIGNALLING_THREADS = WARPS * WARP, REGISTERS = 56;
+  static constexpr bool NEEDS_FENCE = true;
 
   template <class Tile, class Source>
   static INLINE void load(Tile& tile, ptx::Mbarrier& full, const Source& source, RowRange range, int first_row) {
-    gather<SIGNALLING_THREADS, Bytes>(tile, source, range, first_row);
-    ptx::mbarrier_arrive(full);
+    constexpr bool is_paged = decltype(source.tensor.of(0, 0, 0))::is_paged;
+    if constexpr (is_paged && Bytes == 16) start_copying_pages(tile, source, range, first_row);
+    else start_copying_tile<SIGNALLING_THREADS, Bytes>(tile, source, range, first_row);
+    if (Bytes == 2) ptx::mbarrier_arrive(full);  // these pass through registers, so they have landed already
+    else ptx::cp_async_mbarrier_arrive(full);
+  }
+
+ private:
+  // To find a row in pages takes a division and a load. So each lane finds just one, and passes it on by shuffle.
+  template <int Rows, int Columns>
+  static INLINE void start_copying_pages(SharedTile<Rows, Columns>& tile, const PagedSource& source, RowRange range,
+                                         int first_row) {
+    constexpr int ACROSS = 8, WARP_ROWS = WARP / ACROSS, ROWS_AT_ONCE = WARPS * WARP_ROWS;
+    const auto matrix = pages_of<PageSize>(source, range);
+    const u32 my_row = threadIdx.x / ACROSS, my_column = threadIdx.x % ACROSS * 8;
+    UNROLL for (int top = 0; top < Rows; top += SIGNALLING_THREADS) {
+      const int found_row = top + lane() / WARP_ROWS * ROWS_AT_ONCE + warp_index() * WARP_ROWS + lane() % WARP_ROWS;
+      const u64 found = u64(&matrix(first_row + found_row, 0));
+      UNROLL for (int down = top; down < Rows && down < top + SIGNALLING_THREADS; down += ROWS_AT_ONCE) {
+        const int finder = (down - top) / ROWS_AT_ONCE * WARP_ROWS + lane() / ACROSS;
+        const Element* row = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, found, finder)) + my_column;
+        const int columns = first_row + down + my_row < range.length ? source.columns : 0;
+        UNROLL for (int left = 0; left < Columns; left += PANEL_COLUMNS)
+          ptx::cp_async_zfill<16>(&tile.near(down, left, my_row, my_column), row + left, left + my_column < columns);
+      }
+    }
   }
 };

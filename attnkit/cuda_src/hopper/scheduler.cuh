@@ -39,13 +39,16 @@ struct Schedule {
     return reader.pop();
   }
 
-  // Or else a thread that has nothing else to do sends them all, each as soon as there is room.
-  template <int Size, int Stages> INLINE void send_all_jobs(Pipeline<Job, Stages> writer, const Params& p) const {
-    for (bool first = true, exists = true; exists; first = false)
+  // Or else a thread that has nothing else to do sends them all. Each but the first waits for a phase of `wanted`.
+  template <int Size, int Stages>
+  INLINE void send_all_jobs(Pipeline<Job, Stages> writer, ptx::Mbarrier& wanted, const Params& p) const {
+    for (bool exists = true; exists;) {
+      if (writer.count) ptx::mbarrier_wait(wanted, (writer.count - 1) % 2);
       writer.write([&](Job& job, ptx::Mbarrier& full) {
-        fetch<Size>(job, p, first);
+        fetch<Size>(job, p, writer.count == 0);
         exists = job.exists;
         ptx::mbarrier_arrive(full);
       });
+    }
   }
 };

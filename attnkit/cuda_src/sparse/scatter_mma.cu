@@ -14,14 +14,6 @@ union Shared {
 };
 NEEDS_SHARED_MEMORY(Shared)
 
-INLINE void add_atomically(float4& target, float4 x) {
-#if __CUDA_ARCH__ >= 900
-  ptx::red_add(&target, x);
-#else
-  atomicAdd(&target.x, x.x), atomicAdd(&target.y, x.y), atomicAdd(&target.z, x.z), atomicAdd(&target.w, x.w);
-#endif
-}
-
 extern "C" __global__ __launch_bounds__(THREADS, 2) void add_key_gradients(const Params p, const Backward b,
                                                                            float* all) {
   Shared& shared = shared_memory<Shared>();
@@ -72,7 +64,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 2) void add_key_gradients(const
         sums.add(columns[j], load_b(shared.factors[first / STEP_KEYS % STAGES], 16 * j, left));
       UNROLL for (int c = 0; c < 4; ++c)
         if (const int row = __shfl_sync(ALL_LANES, key_rows[left / WARP], left % WARP + fragment_column(c)); row >= 0)
-          add_atomically(my_vector(sums_of_key(all, p, list, row), slice), sums.get(c));
+          ptx::red_add(&my_vector(sums_of_key(all, p, list, row), slice), sums.get(c));
     }
   }
 }

@@ -7,6 +7,7 @@ from attnkit.core.problem import BackwardOperands, Operands, Problem, per_sequen
 from attnkit.device import structs
 from attnkit.device.arrays import Array, address_of
 from attnkit.gpu.abi.tensors import TensorArgument, pointer
+from attnkit.utils.sizes import ceil_div
 from attnkit.variants import tape
 
 _HEADER = "common/params.cuh"
@@ -61,7 +62,7 @@ class Arguments:
         p = self.p
         p.batch, p.sequences, p.q_len, p.kv_len = problem.batch, problem.sequences, problem.q_len, problem.kv_len
         p.batch_origin, p.head_origin, p.aligns_ends = problem.batch_origin, problem.head_origin, problem.aligns_ends
-        p.q_scale, p.score_scale = problem.scale_factors
+        (p.q_scale, p.score_scale), p.decodes_all = problem.scale_factors, problem.few_queries is not None
         self._sides.queries.offset, self._sides.keys.offset = problem.q_offset, problem.kv_offset
         if problem.page_size:
             p.k.table = p.v.table = page_table(problem, p.k.table.entries)
@@ -115,7 +116,7 @@ class Arguments:
 
 
 def page_table(problem: Problem, entries: int) -> Any:
-    max_pages = problem.kv_len // problem.page_size if problem.page_size else 0
+    max_pages = ceil_div(problem.kv_len, problem.page_size) if problem.page_size else 0
     return PageTable(
         entries=entries,
         max_pages=max_pages,

@@ -31,11 +31,13 @@ _SIGNATURES = {
     "visible": "bool visible(const Params& p, Pair at, bool mask)",
     "coverage": "Coverage coverage(const Params& p, Pair at, Pair last)",
     "kept": "bool kept(const Params& p, Pair at)",
+    "dropout_row": "DropoutRow dropout_row(const Params& p, Pair at)",
+    "kept_in_row": "bool kept_in_row(const Params& p, Pair at, DropoutRow row)",
     "slope": "DualScore dual_score(const Params& p, Pair at, Sum score, Sum bias)",
     "partials": "void partials(const Params& p, Pair at, Sum score, Sum bias, Partial* of_each_read)",
 }
 _FLAGS = {"score": "changes_scores", "visible": "hides_keys", "kept": "drops_weights"}
-_LONGEST_UNROLLED = 24
+_LONGEST_UNROLLED, _PARAM_READ_LENGTH = 24, 12
 _LENGTHS = {
     "load": 3,
     **dict.fromkeys(("exp", "exp2", "tanh"), 12),
@@ -54,12 +56,16 @@ def header(variant: Variant | None, derivative: Derivative | None) -> tuple[str,
             lines.append(f"  static constexpr bool {name}_is_long = true;")
         if code:
             lines += _function(name, code)
+        if code and name == "kept":
+            lines += _kept_in_two_steps(code)
     lines += ["};", "", "struct Derivative : NoDerivative {"]
     if derivative and derivative.slope:
         lines += ["  static constexpr bool has_derivative = true;", *_function("slope", derivative.slope)]
     if derivative and derivative.partials:
         lines.append(f"  static constexpr bool has_bias_grad = {str(BIAS in derivative.sources).lower()};")
         lines.append(f"  static constexpr int PARAM_READS = {len(derivative.sources)};")
+        if _length(derivative.partials) + _PARAM_READ_LENGTH * len(derivative.sources) > 2 * _LONGEST_UNROLLED:
+            lines.append("  static constexpr bool partials_are_long = true;")
         lines += _function("partials", derivative.partials)
     return "generated/variant.cuh", "\n".join([*lines, "};", ""])
 
@@ -72,17 +78,35 @@ def long_hooks(variant: Variant | None) -> list[str]:
 
 def _length(code: Code) -> int:
     """Roughly the machine instructions that it takes for each further key."""
-    varies: list[bool] = []
-    total = 0
-    for op, name, operands, _ in code.instructions:
-        varies.append(op in ("kv_pos", "score", "bias", "mask") or any(varies[i] for i in operands))
-        if varies[-1] and operands:
-            total += _LENGTHS.get(op, 1) * (2 if name.endswith("64") else 1)
-    return total
+    per_key = (code.instructions[i] for i in _depending_on(code, "kv_pos", "score", "bias", "mask"))
+    return sum(_LENGTHS.get(op, 1) * (2 if name.endswith("64") else 1) for op, name, operands, _ in per_key if operands)
+
+
+def _depending_on(code: Code, *inputs: str) -> set[int]:
+    found: set[int] = set()
+    for i, (op, _, operands, _) in enumerate(code.instructions):
+        if op in inputs or found.intersection(operands):
+            found.add(i)
+    return found
+
+
+def _kept_in_two_steps(code: Code) -> list[str]:
+    """The cut is at the two values that depend on the query but not on the key, and that the key's part reads."""
+    per_key, per_query = _depending_on(code, "kv_pos"), _depending_on(code, "q_pos")
+    words = sorted({operand for i in per_key for operand in code.instructions[i].operands} & (per_query - per_key))
+    rest = [
+        Instruction("row_word", each.type, (), words.index(i)) if i in words else each
+        for i, each in enumerate(code.instructions)
+    ]
+    first_step, second_step = Code(code.instructions, tuple(words)), Code(tuple(rest), code.results)
+    return [*_function("dropout_row", first_step), *_function("kept_in_row", second_step)]
 
 
 def _function(name: str, code: Code) -> list[str]:
-    lines = [f"const {_TYPES[each.type]} t{i} = {_expression(each)};" for i, each in enumerate(code.instructions)]
+    needed, numbered = set(code.results), list(enumerate(code.instructions))
+    for i, each in reversed(numbered):
+        needed.update(each.operands if i in needed else ())
+    lines = [f"const {_TYPES[each.type]} t{i} = {_expression(each)};" for i, each in numbered if i in needed]
     results = [f"t{i}" for i in code.results]
     if name == "partials":
         lines += [f"of_each_read[{i // 2}] = {{{', '.join(results[i : i + 2])}}};" for i in range(0, len(results), 2)]
@@ -102,6 +126,8 @@ def _expression(instruction: Instruction) -> str:
         return f"{kind}({int(detail)}ll)"
     if op == "number":
         return f"p.word<{kind}>({detail})"
+    if op == "row_word":
+        return f"row.words[{detail}]"
     if op == "load":
         return f"numpy::load(p.word<const {kind}*>({detail}) + {x[0]})"
     if op == "cast":
