@@ -84,7 +84,7 @@ def _origin(impl: Implementation) -> Origin | None:
 
 def _workloads(request: Request, device: str, stages: list[Stage | None]) -> list[Workload]:
     if request.grid:
-        found = [workload for workload in request.grid if workload.device == device]
+        found = [x for x in request.grid if x.device == device and not (request.backward and x.cached)]
     elif request.inputs:
         shape, saved = request.inputs
         found = [Workload(device, saved[0].dtype, shape, request.causal, request.extras(shape), saved)]

@@ -16,7 +16,7 @@ from attnkit.dispatch.plans import Plan
 from attnkit.lab.timing import checking, costs
 from attnkit.lab.workloads import grids, specs
 from attnkit.lab.workloads.cached import Cached
-from attnkit.lab.workloads.extras import NO_EXTRAS
+from attnkit.lab.workloads.extras import NO_EXTRAS, Extras
 from attnkit.verify.cases import Shape
 
 SMALL = ["--seq_len", "40", "--num_heads", "2", "--head_dim", "16", "--device", "cpu"]
@@ -233,7 +233,7 @@ def test_the_backward_pass_is_verified_and_counted(bench, device):
     assert status == 0
     assert "deterministic, backward" in printed
     assert [result["name"] for result in timed] == (
-        ["cpu.naive", "cpu.simd", "cpu.parallel"] if device == "cpu" else ["gpu.flash"]
+        ["cpu.naive", "cpu.simd", "cpu.parallel"] if device == "cpu" else ["gpu.flash", "gpu.mma"]
     )
     assert all(result["backward"] and result["passed"] for result in timed)
     assert timed[0]["flops"] == 10 * 16 * timed[0]["shape"]["batch"] * 2 * 40 * 40
@@ -267,6 +267,25 @@ def test_decoding_goes_round_copies_of_the_cache_beside_a_plain_read(bench, refu
     assert [(each["name"], each["passed"]) for each in saved["results"]] == [("read", None), ("cpu.parallel", True)]
     assert len(caches) == 3
     assert "--seq_len cannot be used with --decode" in refusal("--decode", "--seq_len", 5)
+
+
+@pytest.mark.parametrize("name", grids.GRIDS)
+def test_every_workload_of_a_grid_is_a_valid_call(name):
+    for workload in grids.GRIDS[name]:
+        on_cpu = workload._replace(device="cpu")
+        on_cpu.check()
+        assert on_cpu.problem().heads == workload.shape.heads
+
+
+def test_forks_and_learned_parameters_in_a_grid(bench, monkeypatch):
+    plain = specs.Workload("cpu", F32, Shape(3, 4, 1, 1, 40, 16, 16), False)
+    learned = plain._replace(extras=Extras(("learned",), bias=True, wrt=("bias",)))
+    monkeypatch.setitem(grids.GRIDS, "cpu", [plain._replace(cached=Cached(page_size=4, shared_keys=32)), learned])
+    status, _, saved = bench("--grid", "cpu", "--verify")
+    assert (status, saved["results"][0]["least_bytes"]) == (0, (32 + 3 * 8 + 3 * 4) * 32 * 4)
+    status, _, saved = bench("--grid", "cpu", "--verify", "--backward")
+    assert (status, [each["options"] for each in saved["results"]]) == (0, [["learned"]])
+    assert learned._replace(backward=True).task().wrt == ("bias",)
 
 
 def test_decode_from_a_kv_cache(bench, monkeypatch):

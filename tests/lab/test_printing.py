@@ -1,5 +1,6 @@
 """Results print whatever the encoding of standard output, and whatever users call their stages."""
 
+import dataclasses
 import io
 import os
 import sys
@@ -12,6 +13,9 @@ from rich.console import Console
 import attnkit
 from attnkit import lab
 from attnkit.bench.__main__ import main
+from attnkit.lab.results import tables
+from attnkit.lab.workloads import specs
+from attnkit.verify.cases import Shape
 
 pytestmark = pytest.mark.usefixtures("in_empty_folder", "short_rounds")
 SAVED = Path(__file__).parents[1] / "fixtures" / "run_format_1.json"
@@ -72,3 +76,15 @@ def test_a_file_name_that_is_not_utf_8(monkeypatch):
     run.plot().save("a.svg")
     texts = printed(monkeypatch, "utf-8", lambda: print(run)), Path("a.csv").read_text(), Path("a.svg").read_text()
     assert all(r"caf\udce9.cu" in text for text in texts)
+
+
+def test_the_ratios_to_the_fastest_rival_come_worst_first():
+    def case(length, **seconds):
+        blank = specs.Workload("cpu", np.dtype("float32"), Shape(1, 1, 1, length, length, 8, 8), False).blank_result(
+            1, 1
+        )
+        kinds = {name: "stage" if name == "ours" else "rival" for name in seconds}
+        return [dataclasses.replace(blank, name=x, kind=kinds[x], round_seconds=[each]) for x, each in seconds.items()]
+
+    lines = [*map(str, tables.against_rivals([case(16, ours=1, a=3, b=2), case(32, ours=2, a=1, b=4)]))]
+    assert lines[-2:] == ["0.50x a: length 32", "2.00x b: length 16"]

@@ -77,3 +77,20 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
     for (stage_name, rival_name), values in ratios.items():
         spread = f"from {min(values):.2f}x to {max(values):.2f}x, in {len(values)} of {len(cases)} workloads"
         yield Text(f"{stage_name} over {rival_name}: geometric mean {statistics.geometric_mean(values):.3f}x, {spread}")
+    yield from _worst_first(cases)
+
+
+def _worst_first(cases: list[list[Result]]) -> Iterator[RenderableType]:
+    """Where there are several rivals, each workload's fastest stage over its fastest rival."""
+    pairs = []
+    for results in cases if len(cases) > 1 else ():
+        ours, theirs = ([x for x in results if x.kind == kind] for kind in ("stage", "rival"))
+        timed = [[x for x in side if not x.skipped] for side in (ours, theirs)]
+        if len(theirs) > 1 and all(timed):
+            pairs.append([min(side, key=lambda result: result.seconds) for side in timed])
+    if pairs:
+        pairs.sort(key=lambda pair: pair[1].seconds / pair[0].seconds)
+        _, names = split_facts([stage for stage, _ in pairs])
+        yield Text("\nOver the fastest rival, worst first", style="bold")
+        for name, (stage, rival) in zip(names, pairs, strict=True):
+            yield Text(f"{rival.seconds / stage.seconds:.2f}x {rival.name}: {name}")

@@ -63,7 +63,7 @@ def from_stage(stage: Stage) -> Implementation:
         if task.d_out is None:
             return partial(attention, *task.inputs, stage=stage, **task.options)
         _, backward = attention_vjp(*task.inputs, stage=stage, **task.options)
-        return lambda d_out=task.d_out: input_gradients(backward(d_out))
+        return lambda d_out=task.d_out: input_gradients(backward(d_out, wrt=task.wrt))
 
     def may_be_slow(task: Task) -> bool:
         return not stage.is_custom and registry.choose(None, task.problem, task.op).name != stage.name

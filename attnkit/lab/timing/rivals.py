@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from attnkit.core.problem import MAX_SPLIT_QUERIES
 from attnkit.device.arrays import Array, is_array
 from attnkit.device.formats import BFLOAT16
 from attnkit.lab.timing import meters
@@ -22,6 +23,7 @@ DEVICES = dict.fromkeys(("cudnn", "flash2", "flash3", "efficient", "flex", "sdpa
 ADAPTERS = {"adapter.cpu": "cpu", "adapter.gpu": "gpu"}
 _BACKENDS = {"cudnn": "CUDNN", "flash2": "FLASH", "efficient": "EFFICIENT", "torch": "FLASH", "sdpa": ""}
 _FLASH3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
+_PACKING = "cu_seqlens_q", "cu_seqlens_k"
 _TORCH_NAMES = {"equal": "eq", "power": "pow", "rint": "round"}
 _TORCH_NAMES |= {op: f"bitwise_{op}" for op in ("left_shift", "right_shift")}
 
@@ -44,17 +46,23 @@ def versions() -> dict[str, str]:
 def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
     """The rival's call on the task's own memory. It is run once here, so that a refusal shows now."""
     _torch_on((problem := task.problem).device, threads)
-    if name not in ADAPTERS and (problem.causal or not problem.is_plain) and problem.q_len != problem.kv_len:
+    aligns_ends = name in ADAPTERS or name == "flash3" or (name == "flash2" and problem.is_plain)
+    if not aligns_ends and (problem.causal or not problem.is_plain) and problem.q_len != problem.kv_len:
         raise UnsupportedError("it aligns the queries differently when the lengths differ")
     try:
         with warnings.catch_warnings(action="ignore"):
             inputs = [_tensor(x).requires_grad_(task.d_out is not None) for x in task.inputs]
+            parameters = _Parameters(task)
             if name in _BACKENDS:
-                call = _fused(_BACKENDS[name], task, *inputs)
+                call = _fused(_BACKENDS[name], task, parameters, *inputs)
+            elif name == "flex":
+                call = _flex(task, parameters, *inputs)
             else:
-                call = {"flex": _flex, "flash3": _flash3}.get(name, _adapter)(task, *inputs)
+                call = (_flash3 if name == "flash3" else _adapter)(task, *inputs)
+            if len(parameters.learned) < len(task.wrt):
+                raise UnsupportedError("it is not timed with the gradients of parameters")
             if task.d_out is not None:
-                call = _backward(call(), inputs, _tensor(task.d_out))
+                call = _backward(call(), [*inputs, *parameters.learned], _tensor(task.d_out))
             call()
     except UnsupportedError:
         raise
@@ -146,7 +154,21 @@ def _tensor(array: Array) -> Any:
 def _backward(out: Any, inputs: list[Any], usual: Any) -> Callable[..., Any]:
     import torch
 
-    return lambda d_out=None: torch.autograd.grad(out, inputs, usual if d_out is None else _tensor(d_out), True)
+    return lambda d_out=None: torch.autograd.grad(out, inputs, usual if d_out is None else _tensor(d_out), True)[:3]
+
+
+class _Parameters:
+    """Makes tensors of a task's bias, mask and tables, and lists those whose gradients are wanted."""
+
+    def __init__(self, task: Task) -> None:
+        self._wanted = [task.operands.bias if key == "bias" else key.copies for key in task.wrt]
+        self._gpu_id, self.learned = task.problem.gpu_id, list[Any]()
+
+    def tensor(self, array: Array | DeviceCopies) -> Any:
+        found = _tensor(array.on(self._gpu_id) if isinstance(array, DeviceCopies) else array)
+        if any(array is each for each in self._wanted):
+            self.learned.append(found.requires_grad_())
+        return found
 
 
 def _adapter(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
@@ -156,9 +178,10 @@ def _adapter(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     return functools.partial(attention, q, k, v, **options)
 
 
-def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
+def _fused(backend: str, task: Task, parameters: _Parameters, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
+    from torch.nn.attention.bias import causal_lower_right
 
     problem = task.problem
     if not backend and task.call.layout == "blhd":
@@ -171,8 +194,10 @@ def _fused(backend: str, task: Task, q: Any, k: Any, v: Any) -> Callable[..., An
         "is_causal": task.problem.causal,
         "enable_gqa": task.problem.group > 1,
         "dropout_p": task.options.get("dropout", 0.0),
-        "attn_mask": _tensor(per_pair[0]) if per_pair else None,
+        "attn_mask": parameters.tensor(per_pair[0]) if per_pair else None,
     }
+    if problem.causal and problem.q_len != problem.kv_len:
+        options |= {"is_causal": False, "attn_mask": causal_lower_right(problem.q_len, problem.kv_len)}
     attend = torch.nn.functional.scaled_dot_product_attention
     if not backend:  # PyTorch chooses. Entering `sdpa_kernel` would take longer than a tiny call does.
         return functools.partial(attend, q, k, v, **options)
@@ -196,35 +221,45 @@ def _flash3(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     """From the official package, or else from `fa3-fwd`, a build of its forward kernels. It takes the blhd layout."""
     if not (found := [name for name in _FLASH3_MODULES if importlib.util.find_spec(name)]):
         raise UnsupportedError(f"it needs your own install of FlashAttention-3 ({' or '.join(_FLASH3_MODULES)})")
-    if task.options.keys() - {"causal", "softcap", "deterministic", "layout"}:
-        raise UnsupportedError("it is timed only with causal and softcap")
+    if task.options.keys() - {"causal", "softcap", "window", "deterministic", "layout", *_PACKING}:
+        raise UnsupportedError("it is timed only with causal, softcap, a window and packed sequences")
     if task.d_out is not None and found[0] != _FLASH3_MODULES[0]:
         raise UnsupportedError("this build has no backward pass")
     flash3, problem, is_blhd = importlib.import_module(found[0]), task.problem, task.call.layout == "blhd"
     options = {"softmax_scale": problem.scale, "causal": problem.causal, "softcap": task.options.get("softcap", 0.0)}
+    options["window_size"] = tuple(-1 if side is None else side for side in task.call.options.window)
+    if problem.packed:
+        starts = [_tensor(task.options[name]).int() for name in _PACKING]
+        packing = *starts, *(int(each.diff().max()) for each in starts)
+        q, k, v = [x if is_blhd else x.transpose(0, 1) for x in (q, k, v)]
+        attend_packed = functools.partial(flash3.flash_attn_varlen_func, q, k, v, *packing, **options)
+        return attend_packed if is_blhd else lambda: attend_packed().transpose(0, 1)
     q, k, v = [x if is_blhd else x.transpose(1, 2) for x in (q, k, v)]
     if problem.dim > problem.v_dim and k.data_ptr() == v.data_ptr():  # latent: `qv` meets v, and q the rest of k
         q, options["qv"], k = q[..., problem.v_dim :], q[..., : problem.v_dim], k[..., problem.v_dim :]
-    attend = flash3.flash_attn_with_kvcache if problem.few_queries else flash3.flash_attn_func
+    should_split_keys = problem.few_queries or problem.q_len <= MAX_SPLIT_QUERIES < problem.kv_len
+    attend = flash3.flash_attn_with_kvcache if should_split_keys else flash3.flash_attn_func
     return lambda: attend(q, k, v, **options) if is_blhd else attend(q, k, v, **options).transpose(1, 2)
 
 
-def _flex(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
+def _flex(task: Task, parameters: _Parameters, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     """FlexAttention on the trace of the same options. Its block mask is built here, outside the timing."""
     import torch
     from torch._functorch import config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     problem, variant = task.problem, task.problem.variant
-    taken = {"causal", "deterministic", "window", "softcap", "alibi_slopes", "score_mod", "mask_mod"}
+    taken = {"causal", "deterministic", "window", "softcap", "alibi_slopes", "score_mod", "mask_mod", "bias"}
     is_block_sparse = problem.index_block == (128, 128) and not (variant or problem.causal or problem.ragged)
     if not is_block_sparse and (variant is None or task.options.keys() - taken):
-        raise UnsupportedError("it is timed only on functions, windows, softcap and ALiBi, or on blocks of 128 x 128")
+        raise UnsupportedError(
+            "it is timed only on functions, windows, softcap, ALiBi and a bias, or blocks of 128 x 128"
+        )
     score, visible = (variant.hooks.score, variant.hooks.visible) if variant else (None, None)
-    score_mod = score and _torch_function(score, "score, b, h, q_pos, kv_pos", task)
+    score_mod = score and _torch_function(score, "score, b, h, q_pos, kv_pos", task, parameters)
     block_mask = _listed_blocks(task) if is_block_sparse else None
     if visible or problem.causal:
-        mask_mod = _torch_function(visible, "b, h, q_pos, kv_pos", task, problem.causal)
+        mask_mod = _torch_function(visible, "b, h, q_pos, kv_pos", task, parameters, problem.causal)
         used = {instruction.op for instruction in visible.instructions} if visible else set()
         batch, heads = problem.batch if "b" in used else None, problem.heads if "h" in used else None
         block_mask = create_block_mask(mask_mod, batch, heads, problem.q_len, problem.kv_len, device="cuda")
@@ -248,22 +283,27 @@ def _listed_blocks(task: Task) -> Any:
     return BlockMask.from_kv_blocks(torch.zeros_like(counts), order.clone(), counts, order, seq_lengths=lengths)
 
 
-def _torch_function(code: Code | None, parameters: str, task: Task, causal: bool = False) -> Any:
+def _torch_function(
+    code: Code | None, signature: str, task: Task, parameters: _Parameters, causal: bool = False
+) -> Any:
     """A traced function, written out as a user would write it for PyTorch, with its numbers as constants."""
     import torch
 
     names: dict[str, Any] = {"torch": torch}
     by_word = tape.by_word(task.operands.arguments)
-    lines, result = [f"def function({parameters}):"], "True"
+    lines, result = [f"def function({signature}):"], "True"
     for i, (op, kind, operands, detail) in enumerate(code.instructions if code else ()):
         x = [f"t{operand}" for operand in operands]
         if op in ("constant", "number"):
             names[f"number{i}"] = detail if op == "constant" else by_word[detail]
             value = f"torch.full_like(q_pos, number{i}, dtype=torch.{kind})"
         elif op == "load":
-            array = by_word[detail]
-            names[f"array{i}"] = _tensor(array.on(task.problem.gpu_id) if isinstance(array, DeviceCopies) else array)
+            names[f"array{i}"] = parameters.tensor(by_word[detail])
             value = f"array{i}[{x[0]}]"
+        elif op == "bias":
+            names["bias"] = bias = parameters.tensor(task.operands.bias)
+            axes = zip(("b", "h", "q_pos", "kv_pos"), bias.shape, strict=True)
+            value = f"bias[{', '.join(name if size > 1 else '0' for name, size in axes)}].to(torch.{kind})"
         elif op == "cast":
             value = f"{x[0]}.to(torch.{kind})"
         else:

@@ -44,6 +44,7 @@ class Extras(NamedTuple):
     mask: bool = False  # a random one, (q_len, kv_len)
     causal_mask: bool = False  # an array of that shape with the pairs of `causal=True`
     indices: RandomIndices | None = None
+    wrt: tuple[Any, ...] = ()  # what a backward pass differentiates beside q, k and v
 
     def plus(self, label: str | None = None, /, **options: Any) -> "Extras":
         """A copy with more options, under one label or else each under its own."""

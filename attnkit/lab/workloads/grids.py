@@ -8,6 +8,7 @@ from attnkit.device.formats import BFLOAT16, DTYPES
 from attnkit.gallery import documents, sliding_window
 from attnkit.lab.workloads.cached import Cached
 from attnkit.lab.workloads.extras import NO_EXTRAS, Extras, alibi_slopes
+from attnkit.lab.workloads.models import MODELS
 from attnkit.lab.workloads.specs import Workload
 from attnkit.variants.table import table
 from attnkit.verify.cases import Shape
@@ -27,6 +28,13 @@ _FUNCTIONS: dict[str, dict[str, Any]] = {
     "softcap function": {"score_mod": lambda score, b, h, q_pos, kv_pos: 30 * np.tanh(score / 30)},
 }
 
+_BY_DISTANCE = table(np.random.default_rng(0).standard_normal((_VARIANT_SHAPE.heads, 2 * _VARIANT_SHAPE.q_len), "f4"))
+_LINEAR = Extras().plus("linear function", score_mod=lambda score, b, h, q_pos, kv_pos: score + (kv_pos - q_pos) / 512)
+_LEARNED_TABLE = Extras(wrt=(_BY_DISTANCE,)).plus(
+    "a learned table by distance",
+    score_mod=lambda score, b, h, q_pos, kv_pos: score + _BY_DISTANCE[h, q_pos - kv_pos + _VARIANT_SHAPE.q_len],
+)
+
 
 def _filled(length: int, dim: int, **changes: int) -> Shape:
     """A shape with about 16384 tokens, whose heads together are about 2048 wide."""
@@ -44,6 +52,7 @@ _ODD_SHAPES = [  # each with `causal`
 ]
 
 _LONG_GROUPED, _LATENT_PREFILL = Shape(1, 64, 4, 65536, 65536, 128, 128), Shape(1, 128, 1, 4096, 16384, 576, 512)
+_FORKS = Cached(shared_keys=16384)
 _WINDOW_AND_SINKS = Extras().plus("window of 1024, sinks", window=(1023, 0), sinks=np.zeros(8, np.float32))
 
 
@@ -76,13 +85,28 @@ GRIDS = {
         Workload("gpu", BFLOAT16, _square(1, 16, 16384, 128), True, Extras().packed(_PACKED_LENGTHS)),
         Workload("gpu", BFLOAT16, _square(4, 16, 4096, 128), True),  # dense, to compare with the packed ones
     ],
+    "scores": [
+        Workload("gpu", BFLOAT16, _VARIANT_SHAPE, False, extras)
+        for extras in (_LINEAR, Extras(("a learned bias",), bias=True, wrt=("bias",)), _LEARNED_TABLE)
+    ],
+    "models": MODELS,
+    "cache": [
+        *(
+            Workload("gpu", BFLOAT16, _square(4, 16, 4096, 128), True, cached=cached)
+            for cached in (None, Cached(), Cached(page_size=1), Cached(quantized=True))
+        ),
+        *(
+            Workload("gpu", BFLOAT16, Shape(64, 32, 8, 1, 16640, 128, 128), False, extras, rotates=True, cached=_FORKS)
+            for extras in (NO_EXTRAS, Extras().plus("each read apart", q_offset=16639))
+        ),
+    ],
     "wide": [
         Workload("gpu", BFLOAT16, _square(1, 8, length, 512), causal, extras)
         for causal, extras in ((False, NO_EXTRAS), (True, NO_EXTRAS), (True, _WINDOW_AND_SINKS))
         for length in (8192, 16384)
     ],
     "latent": [
-        *(_latent("gpu", *sizes, Cached(is_latent=True)) for sizes in ((64, 128, 4096), (64, 16, 8192))),
+        *(_latent("gpu", *sizes, Cached(is_latent=True, page_size=64)) for sizes in ((64, 128, 4096), (64, 16, 8192))),
         *(_latent("gpu", *sizes) for sizes in ((64, 128, 4096), (64, 16, 8192), (1, 128, 32768))),
     ],
     "sparse": [  # each is followed by the dense call to compare it with, if it has one

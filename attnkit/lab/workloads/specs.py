@@ -37,6 +37,7 @@ class Task(NamedTuple):
     operands: Operands
     d_out: Array | None  # given if the backward pass is timed
     cache: KVCache | None = None  # given if the timed call is its `attend`. It holds the same keys and values.
+    wrt: tuple[Any, ...] = ()
 
     @property
     def op(self) -> Op:
@@ -116,7 +117,9 @@ class Workload(NamedTuple):
         if options.get("layout") == "blhd":
             q, k, v = (x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in (q, k, v))
         if not self.cached:
-            return self._task([q, k, v], self.backward, options)
+            return self._task([q, k, v], self.backward, options)._replace(wrt=self.extras.wrt if self.backward else ())
+        for each in (k, v) if self.cached.shared_keys else ():
+            each[1:, :, : self.cached.shared_keys] = each[:1, :, : self.cached.shared_keys].copy()
         cache = self.cached.fill(self.shape, k, v)
         if self.cached.lengths:
             options["kv_lengths"] = self.cached.lengths
