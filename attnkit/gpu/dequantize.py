@@ -49,7 +49,7 @@ class Dequantized(Kernel):
     """The host half of cuda_src/cache/dequantize.cu, followed by a forward kernel."""
 
     def __init__(self, forward: GpuKernel) -> None:
-        self.forward, self.dtypes = forward, forward.dtypes
+        self.forward, self.dtypes, self.max_dim = forward, forward.dtypes, forward.max_dim
 
     def why_unsupported(self, problem: Problem) -> str | None:
         if not (problem.quantized and _may_be_worthwhile(problem)):
