@@ -78,7 +78,7 @@ def lower(steps: list[Step], results: tuple[int, ...]) -> Code:
         if op in _APPROXIMATE and working == "float32" and not (is_relaxed or step.uses & SCORE):
             working = "float64"
         values = [as_type(i, working) for i in values]
-        if op == "divide" and is_relaxed and step.uses & SCORE and not steps[step.operands[1]].uses:
+        if op == "divide" and is_relaxed and step.uses and not steps[step.operands[1]].uses:
             one = emit("constant", working, (), 1.0)  # one division serves all the scores
             op, values[1] = "multiply", emit("divide", working, (one, values[1]), RELAXED)
         return emit(op, "bool" if op in COMPARISONS else working, (*test, *values), step.detail)

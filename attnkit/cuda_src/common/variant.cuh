@@ -6,6 +6,7 @@
 #pragma once
 #include "common/numpy.cuh"
 #include "common/params.cuh"
+#include "common/tanh.cuh"
 
 // The coordinates of one query and one key, as the hooks see them.
 struct Pair {
@@ -24,10 +25,10 @@ struct DropoutRow {
 // Plain attention. `coverage` is asked about the tile whose corners are `first` and `last`; `kept` is for dropout.
 // `coverage` takes a `mask` array to keep every pair. mask_tiles.cuh says what it really keeps.
 struct Plain {
-  static constexpr bool changes_scores = false, hides_keys = false, drops_weights = false;
+  static constexpr bool changes_scores = false, score_has_tanh = false, hides_keys = false, drops_weights = false;
   static constexpr bool score_is_long = false, visible_is_long = false;  // too much code to unroll for each score
 
-  static INLINE Sum score(const Params&, Pair, Sum score, Sum bias) { return score; }
+  static INLINE Sum score(const Params&, Pair, Sum score, Sum bias, Tanh = {}) { return score; }
   static INLINE bool visible(const Params&, Pair, bool mask) { return true; }
   static INLINE Coverage coverage(const Params&, Pair first, Pair last) { return {true, true}; }
   static INLINE bool kept(const Params&, Pair) { return true; }

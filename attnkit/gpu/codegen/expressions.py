@@ -27,14 +27,14 @@ _OWN_FUNCTIONS = ("minimum", "maximum", "floor_divide", "remainder", "left_shift
 _CAREFUL = ("add", "subtract", "multiply")
 _PRECISE = ("log", "log2", "log10", "power")  # see common/precise.cuh
 _SIGNATURES = {
-    "score": "Sum score(const Params& p, Pair at, Sum score, Sum bias)",
+    "score": "Sum score(const Params& p, Pair at, Sum score, Sum bias, Tanh tanh = {})",
     "visible": "bool visible(const Params& p, Pair at, bool mask)",
     "coverage": "Coverage coverage(const Params& p, Pair at, Pair last)",
     "kept": "bool kept(const Params& p, Pair at)",
     "dropout_row": "DropoutRow dropout_row(const Params& p, Pair at)",
     "kept_in_row": "bool kept_in_row(const Params& p, Pair at, DropoutRow row)",
-    "slope": "DualScore dual_score(const Params& p, Pair at, Sum score, Sum bias)",
-    "partials": "void partials(const Params& p, Pair at, Sum score, Sum bias, Partial* of_each_read)",
+    "slope": "DualScore dual_score(const Params& p, Pair at, Sum score, Sum bias, Tanh tanh = {})",
+    "partials": "void partials(const Params& p, Pair at, Sum score, Sum bias, Partial* of_each_read, Tanh tanh = {})",
 }
 _FLAGS = {"score": "changes_scores", "visible": "hides_keys", "kept": "drops_weights"}
 _LONGEST_UNROLLED, _PARAM_READ_LENGTH = 24, 12
@@ -54,6 +54,8 @@ def header(variant: Variant | None, derivative: Derivative | None) -> tuple[str,
             lines.append(f"  static constexpr bool {_FLAGS[name]} = true;")
         if name in long_hooks(variant):
             lines.append(f"  static constexpr bool {name}_is_long = true;")
+        if code and name == "score" and any(each[:2] == ("tanh", "float32") for each in code.instructions):
+            lines.append("  static constexpr bool score_has_tanh = true;")
         if code:
             lines += _function(name, code)
         if code and name == "kept":
