@@ -11,7 +11,7 @@ from attnkit.arguments.call import Call, any_on_gpu, check_call
 from attnkit.arguments.indices import check_entries
 from attnkit.arguments.inputs import four_axes
 from attnkit.arguments.options import check_window
-from attnkit.cache import numbering, shared_prefix
+from attnkit.cache import numbering
 from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Limits
 from attnkit.cache.history import ALL, Chosen, History
 from attnkit.cache.pool import Pool
@@ -169,8 +169,8 @@ class KVCache:
             self._check_positions(call, chosen, known, options.get("q_offset") is not None)
             # A graph reads each fork apart, since it may be replayed after they have stopped sharing.
             forks = self._store.forks
-            if forks and known and (pieces := forks.pieces(call, stage, targets, known.lengths)):
-                result = shared_prefix.attend(call, pieces, stage, check_flag("return_lse", return_lse), out)
+            if forks and known and (packed := forks.packed_call(call, stage, targets, known.lengths)):
+                result = packed.attend(call, stage, check_flag("return_lse", return_lse), out)
             else:
                 result = api.run(_with_known_lengths(call, chosen, known, options), stage, return_lse, out)
             self._history.attend(chosen)

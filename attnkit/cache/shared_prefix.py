@@ -19,10 +19,10 @@ from attnkit.cache.block_manager import BlockManager
 from attnkit.core.options import PLAIN
 from attnkit.core.problem import Problem
 from attnkit.core.stage import Stage
-from attnkit.device import arrays, cuda_runtime, launch, structs
+from attnkit.device import arrays, cuda_runtime, structs
 from attnkit.device.arrays import Array
 from attnkit.device.cuda_compiler import Program
-from attnkit.device.cuda_runtime import Gpu
+from attnkit.device.cuda_runtime import WARP, Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
 from attnkit.dispatch import plans, registry
@@ -30,7 +30,7 @@ from attnkit.gpu.abi.tensors import pointer, tensor
 from attnkit.utils.sizes import ceil_div, round_up
 
 _FILE, _THREADS, _TILE = "cache/shared_prefix.cu", 128, 128
-_Layout, _Pages, _Partials = (structs.struct(_FILE, name) for name in ("Layout", "Pages", "Partials"))
+_Layout, _Pages, _PackedArrays = (structs.struct(_FILE, name) for name in ("Layout", "Pages", "PackedArrays"))
 MIN_SAVED_BYTES = 2**30  # of reads. Forks that are read apart meet in the L2 cache, so fewer would gain nothing.
 MIN_PIECE_KEYS = 1024
 
@@ -91,50 +91,63 @@ def _piece_pages(groups: list[Group], problem: Problem) -> int:
     return ceil_div(round_up(max(keys, MIN_PIECE_KEYS), _TILE), problem.page_size)
 
 
-def attend(call: Call, pieces: Pieces, stage: str | Stage | None, return_lse: bool, out: Array | None) -> Any:
-    """As `api.run`."""
-    problem, operands = call.problem, call.operands
-    plan = plans.find(stage, packed := _packed(problem, pieces))
-    out, lse = call.new_out() if out is None else check_out(out, call), call.new_rows() if return_lse else None
-    make_pieces, merge_pieces = _functions(cuda_runtime.current_gpu(), problem.dtype)
-    layout = _Layout(count=len(pieces.slots), heads=problem.heads, group=problem.group, slots=pointer(pieces.slots))
-    layout.slots_by_sequence, layout.sequence_starts = (
-        pointer(pieces.slots_by_sequence),
-        pointer(pieces.sequence_starts),
-    )
+class PackedCall:
+    """The call on the pieces, with its arrays. A cache orders its uses, so each step can overwrite the last one's."""
 
-    rows = 1, packed.heads, packed.q_len
-    of_pieces = replace(
-        operands,
-        q=launch.scratch((*rows, problem.dim), problem.dtype),
-        out=launch.scratch((*rows, problem.v_dim), packed.out_dtype),
-        row_max=launch.scratch(rows, packed.out_dtype),
-        row_sum=launch.scratch(rows, packed.out_dtype),
-        page_table=launch.scratch((packed.sequences, pieces.max_pages), np.int32),
-        kv_lengths=launch.scratch(packed.sequences, np.int64),
-        cu_seqlens_q=pieces.cu_seqlens,
-    )
-    make_pieces(
-        layout.count,
-        layout=layout,
-        q=tensor(operands.q),
-        packed_q=pointer(of_pieces.q),
-        of_sequences=_pages(operands),
-        of_pieces=_pages(of_pieces),
-        page_size=problem.page_size,
-        dim=problem.dim,
-    )
-    plan.forward(packed, of_pieces)
+    def __init__(self, pieces: Pieces, call: Call) -> None:
+        problem, empty = call.problem, cuda_runtime.cupy().ndarray
+        self.pieces, self._problem, self.made_for = pieces, _packed(problem, pieces), _problem_and_stream(call)
+        packed, rows = self._problem, (1, self._problem.heads, self._problem.q_len)
+        self._operands = operands = replace(
+            call.operands,
+            q=empty((*rows, problem.dim), problem.dtype),
+            out=empty((*rows, problem.v_dim), packed.out_dtype),
+            row_max=empty(rows, packed.out_dtype),
+            row_sum=empty(rows, packed.out_dtype),
+            page_table=empty((packed.sequences, pieces.max_pages), np.int32),
+            kv_lengths=empty(packed.sequences, np.int64),
+            cu_seqlens_q=pieces.cu_seqlens,
+        )
+        self._layout = _Layout(
+            slots=pointer(pieces.slots),
+            slots_by_sequence=pointer(pieces.slots_by_sequence),
+            sequence_starts=pointer(pieces.sequence_starts),
+            count=len(pieces.slots),
+            heads=problem.heads,
+            group=problem.group,
+            page_size=problem.page_size,
+            dim=problem.dim,
+            v_dim=problem.v_dim,
+        )
+        self._arrays = _PackedArrays(
+            q=pointer(operands.q),
+            out=pointer(operands.out),
+            row_max=pointer(operands.row_max),
+            row_sum=pointer(operands.row_sum),
+            pages=_pages(operands),
+        )
+        self._functions = _functions(cuda_runtime.current_gpu(), problem.dtype)
 
-    merged = arrays.empty(problem.gpu_id, out.shape, out.dtype) if arrays.is_misaligned(out) else out
-    partials = _Partials(
-        out=pointer(of_pieces.out), row_max=pointer(of_pieces.row_max), row_sum=pointer(of_pieces.row_sum)
-    )
-    results = {"out": tensor(four_axes(merged, call.layout)), "lse": pointer(lse)}
-    merge_pieces(problem.rows, layout=layout, partials=partials, v_dim=problem.v_dim, **results)
-    if merged is not out:
-        arrays.copy_bytes(out, merged)
-    return out if lse is None else (out, call.as_lse(lse))
+    def attend(self, call: Call, stage: str | Stage | None, return_lse: bool, out: Array | None) -> Any:
+        """As `api.run`."""
+        (make_pieces, merge_pieces), layout, operands = self._functions, self._layout, call.operands
+        plan = plans.find(stage, self._problem)
+        out, lse = call.new_out() if out is None else check_out(out, call), call.new_rows() if return_lse else None
+        blocks = ceil_div(layout.count * layout.heads, _THREADS // WARP)
+        make_pieces(blocks, layout=layout, packed=self._arrays, q=tensor(operands.q), of_sequences=_pages(operands))
+        plan.forward(self._problem, self._operands)
+
+        merged = arrays.empty(call.problem.gpu_id, out.shape, out.dtype) if arrays.is_misaligned(out) else out
+        results = {"out": tensor(four_axes(merged, call.layout)), "lse": pointer(lse)}
+        merge_pieces(call.problem.rows, layout=layout, packed=self._arrays, **results)
+        if merged is not out:
+            arrays.copy_bytes(out, merged)
+        return out if lse is None else (out, call.as_lse(lse))
+
+
+def _problem_and_stream(call: Call) -> tuple[Problem, int]:
+    """CuPy's pool reuses an array's memory on the stream that allocated it, so no other may still be using that."""
+    return call.problem, cuda_runtime.cupy().cuda.get_current_stream().ptr
 
 
 def _packed(problem: Problem, pieces: Pieces) -> Problem:
@@ -163,26 +176,32 @@ def _pages(operands: Any) -> Any:
 @functools.cache
 def _functions(gpu: Gpu, dtype: np.dtype) -> tuple[Function, Function]:
     program = Program.of(_FILE, gpu.architecture, element=dtype.name, threads=_THREADS)
-    return Function(program, "make_pieces", _THREADS), Function(program, "merge_pieces", _THREADS)
+    return Function(program, "make_pieces", _THREADS, pdl=True), Function(program, "merge_pieces", _THREADS, pdl=True)
 
 
 class Forks:
-    """Keeps the groups and the pieces of the last call, which the steps of a loop share."""
+    """Keeps the groups of the last call and the call on their pieces, which the steps of a loop share."""
 
     def __init__(self, manager: BlockManager) -> None:
         self._manager = manager
         self._key: Any = None
         self._groups: list[Group] = []
-        self._pieces: Pieces | None = None
+        self._packed: PackedCall | None = None
 
-    def pieces(
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Forks, (self._manager,)  # a copy of a cache has other arrays
+
+    def packed_call(
         self, call: Call, stage: str | Stage | None, targets: np.ndarray | None, lengths: np.ndarray
-    ) -> Pieces | None:
+    ) -> PackedCall | None:
         if not _suits(call, stage):
             return None
         problem, chosen = call.problem, slice(None) if targets is None else targets
         if (key := (problem.heads, None if targets is None else targets.tobytes())) != self._key:
-            self._groups, self._pieces, self._key = find_groups(self._manager, chosen, problem), None, key
-        if self._groups and (self._pieces is None or (lengths[chosen] > self._pieces.capacity).any()):
-            self._pieces = Pieces(self._groups, lengths[chosen], problem)
-        return self._pieces
+            self._groups, self._packed, self._key = find_groups(self._manager, chosen, problem), None, key
+        last = self._packed
+        if self._groups and (not last or (lengths[chosen] > last.pieces.capacity).any()):
+            self._packed = PackedCall(Pieces(self._groups, lengths[chosen], problem), call)
+        elif last and last.made_for != _problem_and_stream(call):
+            self._packed = PackedCall(last.pieces, call)
+        return self._packed

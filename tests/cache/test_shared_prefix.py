@@ -1,5 +1,7 @@
 """Forks whose shared pages are read once give the results of reading each apart."""
 
+import copy
+
 import numpy as np
 import pytest
 from support.forks import KV_HEADS, assert_attends_to_what_it_holds, forked_cache
@@ -14,17 +16,17 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def calls(monkeypatch):
     """For each call that shared a prefix, however short, the sets of sequences that read a piece together."""
-    found, attend = [], shared_prefix.attend
+    found, attend = [], shared_prefix.PackedCall.attend
 
-    def noting(call, pieces, *others):
-        sequence, piece = host(pieces.slots).T[:2]
+    def noting(packed, *others):
+        sequence, piece = host(packed.pieces.slots).T[:2]
         readers = {tuple(sequence[piece == each].tolist()) for each in piece}
         found.append(sorted(each for each in readers if len(each) > 1))
-        return attend(call, pieces, *others)
+        return attend(packed, *others)
 
     monkeypatch.setattr(shared_prefix, "MIN_SAVED_BYTES", 0)
     monkeypatch.setattr(shared_prefix, "MIN_PIECE_KEYS", 1)
-    monkeypatch.setattr(shared_prefix, "attend", noting)
+    monkeypatch.setattr(shared_prefix.PackedCall, "attend", noting)
     return found
 
 
@@ -67,6 +69,17 @@ def test_suffixes_that_outgrow_their_pieces(calls):
         cache.append(*on("gpu", *new))
         assert_attends_to_what_it_holds(cache, q)
     assert len(calls) == 3
+
+
+def test_a_new_scale_and_a_copy_get_calls_of_their_own(calls):
+    cache, q = forked_cache(F16, "gpu")
+    assert_attends_to_what_it_holds(cache, q)
+    assert_attends_to_what_it_holds(cache, q, scale=0.3)
+    twin = copy.deepcopy(cache)
+    twin.append(*on("gpu", *np.ones((2, len(q), KV_HEADS, 1, 32), F16)))
+    assert_attends_to_what_it_holds(twin, q, scale=0.3)
+    assert_attends_to_what_it_holds(cache, q, scale=0.3)
+    assert len(calls) == 4
 
 
 def test_the_layout_and_out(calls):

@@ -2,6 +2,7 @@
 // Macros: ELEMENT, THREADS.
 #include "common/element.cuh"
 #include "common/tensors.cuh"
+#include "ptx/pdl.cuh"
 
 struct Slot {
   int sequence, piece;
@@ -12,7 +13,7 @@ struct Layout {
   const Slot* slots;             // by piece
   const int* slots_by_sequence;  // indices into those
   const int* sequence_starts;    // into these
-  int count, heads, group;
+  int count, heads, group, page_size, dim, v_dim;
 
   // The packed rows are (kv_heads, slots, group).
   INLINE i64 row(int slot, int head) const { return (i64(head / group) * count + slot) * group + head % group; }
@@ -24,46 +25,52 @@ struct Pages {
   int max_pages;
 };
 
-// A block copies one slot's queries. The first slot of a piece also writes its pages and its length.
-extern "C" __global__ __launch_bounds__(THREADS) void make_pieces(
-    const Layout layout, const Tensor<const Element> q, Element* packed_q, const Pages of_sequences,
-    const Pages of_pieces, const int page_size, const int dim) {
-  const Slot slot = layout.slots[blockIdx.x];
-#pragma unroll 4
-  for (u32 i = threadIdx.x; i < layout.heads * dim; i += THREADS)
-    packed_q[layout.row(blockIdx.x, i / dim) * dim + i % dim] = q.of(slot.sequence, i / dim)(0, i % dim);
-  if (blockIdx.x > 0 && layout.slots[blockIdx.x - 1].piece == slot.piece) return;
-
-  const int* pages = of_sequences.table + i64(slot.sequence) * of_sequences.max_pages;
-  for (int i = threadIdx.x; i < of_pieces.max_pages; i += THREADS)
-    of_pieces.table[i64(slot.piece) * of_pieces.max_pages + i] = pages[min(slot.first_page + i, slot.end_page - 1)];
-  const i64 keys_left = of_sequences.lengths[slot.sequence] - i64(slot.first_page) * page_size;
-  const int room = (slot.end_page - slot.first_page) * page_size;
-  if (threadIdx.x == 0) of_pieces.lengths[slot.piece] = clamp(keys_left, 0, room);
-}
-
-// The results of the packed rows. All three are contiguous.
-struct Partials {
+// The arrays of the call on the pieces. All are contiguous.
+struct PackedArrays {
+  Element* q;
   const Sum *out, *row_max, *row_sum;
+  Pages pages;
 };
+
+// A warp copies one query of one slot. Those of a piece's first slot also write its pages and its length.
+extern "C" __global__ __launch_bounds__(THREADS) void make_pieces(
+    const Layout layout, const PackedArrays packed, const Tensor<const Element> q, const Pages of_sequences) {
+  ptx::griddepcontrol_launch_and_wait();
+  const u32 warp = blockIdx.x * (THREADS / WARP) + warp_index();
+  const u32 index = warp / layout.heads, head = warp % layout.heads;
+  if (index >= layout.count) return;
+  const Slot slot = layout.slots[index];
+  for (int column = lane(); column < layout.dim; column += WARP)
+    packed.q[layout.row(index, head) * layout.dim + column] = q.of(slot.sequence, head)(0, column);
+  if (index > 0 && layout.slots[index - 1].piece == slot.piece) return;
+
+  const Pages& of_pieces = packed.pages;
+  const int* pages = of_sequences.table + i64(slot.sequence) * of_sequences.max_pages;
+  for (int i = head * WARP + lane(); i < of_pieces.max_pages; i += layout.heads * WARP)
+    of_pieces.table[i64(slot.piece) * of_pieces.max_pages + i] = pages[min(slot.first_page + i, slot.end_page - 1)];
+  const i64 keys_left = of_sequences.lengths[slot.sequence] - i64(slot.first_page) * layout.page_size;
+  const int room = (slot.end_page - slot.first_page) * layout.page_size;
+  if (head == 0 && lane() == 0) of_pieces.lengths[slot.piece] = clamp(keys_left, 0, room);
+}
 
 // A block merges the slots of one head of one sequence.
 extern "C" __global__ __launch_bounds__(THREADS) void merge_pieces(
-    const Layout layout, const Partials partials, const Tensor<Element> out, Sum* lse, const int v_dim) {
+    const Layout layout, const PackedArrays packed, const Tensor<Element> out, Sum* lse) {
   const int sequence = blockIdx.x / layout.heads, head = blockIdx.x % layout.heads;
   const int first = layout.sequence_starts[sequence], end = layout.sequence_starts[sequence + 1];
   auto row_of = [&](int i) { return layout.row(layout.slots_by_sequence[i], head); };
-  Sum row_max = Arithmetic<Element>::lowest;
-#pragma unroll 4
-  for (int i = first; i < end; ++i) row_max = fmax(row_max, partials.row_max[row_of(i)]);
+  ptx::griddepcontrol_wait();
 
-  for (int column = threadIdx.x; column < v_dim; column += THREADS) {
+  for (int column = threadIdx.x; column < layout.v_dim; column += THREADS) {
+    Sum row_max = Arithmetic<Element>::lowest;
     double total = 0, row_sum = 0;
 #pragma unroll 4
     for (int i = first; i < end; ++i) {
       const i64 row = row_of(i);
-      const double weight = partials.row_sum[row] * exp(partials.row_max[row] - row_max);
-      row_sum += weight, total += weight * partials.out[row * v_dim + column];
+      const Sum its_max = packed.row_max[row], new_max = fmax(row_max, its_max);
+      const double correction = exp(row_max - new_max), weight = packed.row_sum[row] * exp(its_max - new_max);
+      total = total * correction + weight * packed.out[row * layout.v_dim + column];
+      row_sum = row_sum * correction + weight, row_max = new_max;
     }
     out.of(sequence, head)(0, column) = Element(Sum(row_sum == 0 ? 0 : total / row_sum));
     if (lse && column == 0) lse[blockIdx.x] = row_max + log(Sum(row_sum));
