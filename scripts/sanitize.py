@@ -13,7 +13,7 @@ import attnkit
 from attnkit import gallery, nn
 from attnkit.core.stage import Stage
 from attnkit.device.formats import DTYPES
-from attnkit.gpu import hopper
+from attnkit.gpu import hopper, mma_backward
 from attnkit.verify import accuracy, gradients
 from attnkit.verify.cases import INDICES, Shape
 
@@ -28,6 +28,9 @@ SHAPES = [
 MANY_HEADS = [Shape(3, 100, 20, 9, 140, 64, 64), Shape(3, 100, 20, 9, 140, 20, 100)]
 WITH_VARIANTS = [Shape(2, 40, 2, 193, 258, 64, 64), Shape(2, 2, 1, 193, 257, 20, 100)]
 DECODED = Shape(2, 10, 2, 7, 1100, 40, 72)
+DOZENS = Shape(2, 6, 2, 50, 2101, 64, 64)
+IN_ONE_PASS = [Shape(1, 2, 1, 270, 401, dim, dim) for dim in (64, 128, 256)]
+WITH_A_BIAS = [Shape(2, 1, 1, 200, 296, 128, 128), Shape(3, 1, 1, 200, 296, 32, 32), Shape(128, 4, 4, 49, 49, 32, 32)]
 WIDE = [Shape(1, 2, 1, 150, 201, 512, 512), Shape(2, 2, 1, 70, 130, 576, 300), Shape(2, 10, 2, 7, 1100, 576, 512)]
 CACHES: list[Any] = [((64, 64), {}), ((20, 100), {"page_size": 5}), ((33, 7), {"quantized": True})]
 MODELS = [("float16", 328, 33), ("float16", 50, 1), ("float32", 50, 3)]
@@ -37,7 +40,7 @@ TABLE = attnkit.table(np.random.default_rng(0).standard_normal((1, 9)))
 def variants(shape: Shape) -> list[tuple[bool, dict[str, Any]]]:
     """Whether to pack the arrays, and the options."""
     generator, pairs = np.random.default_rng(0), (shape.q_len, shape.kv_len)
-    shared = {"causal": True, "mask_mod": gallery.documents(cupy.arange(1100) // 30), "sinks": [0] * shape.heads}
+    shared = {"causal": True, "mask_mod": gallery.documents(cupy.arange(2200) // 30), "sinks": [0] * shape.heads}
     padded = {
         "q_lengths": cupy.array([shape.q_len, 5]),
         "kv_lengths": cupy.array([140, 0]),
@@ -63,7 +66,7 @@ def check(stage: Stage, dtype: str, shape: Shape, packed: bool, options: dict[st
     for expected, result in zip(accuracy.expect(*inputs, **options), results, strict=True):
         if not expected.judge(result).passed:
             raise SystemExit(f"{stage} is wrong in {dtype} on {shape} with {', '.join(options)}")
-    if not stage.takes_variants or (stage.name, dtype) == ("gpu.mma", "float32"):
+    if not stage.takes_variants:
         return
     (q, k, v), (out, lse) = inputs, results
     wrt = [name for name in ("bias", "sinks") if name in options] + ([TABLE] if "score_mod" in options else [])
@@ -136,6 +139,12 @@ def main() -> None:
     cases += [(stage, "float16", shape, False, {"causal": True}) for stage in stages[3:] for shape in WIDE]
     for shape, choice in itertools.product((WITH_VARIANTS[0], DECODED, WIDE[-1]), INDICES.values()):
         cases.append((stages[-1], "float16", shape, False, {"causal": True, **choice(shape)}))
+    mma_backward.ONE_PASS_LENGTH = 250
+    cases += [(stage, "float16", shape, False, {"causal": True}) for stage in stages[3:4] for shape in IN_ONE_PASS]
+    cases += [(stages[-1], "float16", DOZENS, *each) for each in ((False, {}), variants(DOZENS)[0])]
+    for shape in WITH_A_BIAS:
+        bias = cupy.random.standard_normal((shape.q_len, shape.kv_len)).astype(np.float16)
+        cases.append((stages[-1], "float16", shape, False, {"bias": bias}))
     if stages[-1].name == "gpu.hopper":
         hopper.ONE_PASS_LENGTH = {False: 1, True: 1}
         one_pass = attnkit.stage("gpu.hopper", atomics=1)

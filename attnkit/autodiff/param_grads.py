@@ -16,9 +16,10 @@ from attnkit.arguments.call import Call
 from attnkit.arguments.options import check_floats
 from attnkit.core.options import Options
 from attnkit.core.problem import LIMB_BITS, ParamGrads, Problem
-from attnkit.device import arrays, launch
+from attnkit.device import arrays, cuda_runtime, launch
 from attnkit.device.arrays import Array
-from attnkit.device.formats import DTYPES
+from attnkit.device.formats import DTYPES, TENSOR_CORE_DTYPES
+from attnkit.gpu import rounding
 from attnkit.variants import derivative, tape
 from attnkit.variants.table import Table
 
@@ -92,12 +93,15 @@ class ParamGradients:
             self.d_sinks = self._zeros((problem.batch, problem.heads, problem.q_len), problem.acc_dtype)
         if sources:
             bias = next((target for target in targets if target.key == "bias"), Target("bias", (), problem.dtype))
-            one_term_each = sources == (derivative.BIAS,) and bias.size == problem.rows * problem.kv_len
-            limbs = self._zeros((size, 2), np.int64) if problem.deterministic and not one_term_each else None
+            # The sum of two terms does not depend on their order, and loses little if they are rounded first.
+            is_bias_alone = read == [derivative.BIAS] and not problem.index_block
+            has_few_terms = is_bias_alone and problem.rows * problem.kv_len <= 2 * bias.size
+            limbs = self._zeros((size, 2), np.int64) if problem.deterministic and not has_few_terms else None
+            if has_few_terms and bias.dtype == problem.dtype and _has_16_bit_atomics(problem):
+                self.problem = replace(self.problem, rounds_param_sums=True)
+            sums = self._zeros(size, problem.dtype if self.problem.rounds_param_sums else problem.acc_dtype)
             starts = tuple(starts_by_word[word] for word in sources)
-            self.param_grads = ParamGrads(
-                self._zeros(size, problem.acc_dtype), limbs, starts, _summing_strides(bias.shape)
-            )
+            self.param_grads = ParamGrads(sums, limbs, starts, _summing_strides(bias.shape))
 
     def gradients(self, others: Iterable["ParamGradients"] = ()) -> dict[str | Table, Array]:
         """The finished gradients, with the shares of any further passes. Call it once the kernels are queued."""
@@ -111,7 +115,10 @@ class ParamGradients:
                 found[key] = self._kept(self.d_sinks.sum((0, 2), np.float64)).astype(dtype)
             else:
                 part = sums[self._starts[key] :][: math.prod(shape)].reshape(shape)
-                found[key] = part.astype(dtype, copy=len(self._starts) > 1)
+                if self._device == "gpu" and rounding.suits(part, dtype):
+                    found[key] = rounding.rounded(part, dtype)
+                else:
+                    found[key] = part.astype(dtype, copy=len(self._starts) > 1)
         return found
 
     def _sums(self) -> Any:
@@ -131,6 +138,11 @@ class ParamGradients:
 
     def _kept(self, array: Array) -> Array:
         return launch.kept_for_graphs(array) if self._device == "gpu" else array
+
+
+def _has_16_bit_atomics(problem: Problem) -> bool:
+    is_16_bit = problem.device == "gpu" and problem.dtype in TENSOR_CORE_DTYPES
+    return is_16_bit and cuda_runtime.current_gpu().capability >= 90
 
 
 def _words(key: str | Table, arguments: list[Any], options: Options) -> list[int]:

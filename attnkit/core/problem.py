@@ -20,6 +20,9 @@ MAX_LENGTH = 2**29
 MAX_OFFSET = constant("common/tensors.cuh", "MAX_OFFSET")
 MAX_DECODED_QUERIES = constant("common/work.cuh", "MAX_DECODED_QUERIES")  # a sequence with no more is decoded
 MAX_SPLIT_QUERIES = 128  # up to these, a GPU may decode a whole call for the sake of splitting its keys
+MANY_DECODED_ROWS = 64  # for each key head. With more, arithmetic limits decoding on `mma.sync`.
+SMALL_HEAD, MANY_HEADS = 64, 512  # the first is for both lengths and both dims
+SHORT_QUERIES, LONG_LENGTH, MANY_ROWS = 384, 4096, 2**18
 # The rounding of an `lse` past this size would show in the weights, so the backward pass uses `row_max` and `row_sum`.
 LARGE_LSE = constant("common/params.cuh", "LARGE_LSE")
 # How a kernel adds to `ParamGrads`: as floats in one run, or exactly in two.
@@ -30,7 +33,7 @@ _sizes = attrgetter("batch", "heads", "q_len", "kv_len", "sequences")
 _structure = attrgetter(
     *("gpu_id", "dtype", "out_dtype", "heads", "kv_heads", "dim", "v_dim", "causal", "packed", "ragged", "page_size"),
     *("has_per_sequence_arrays", "quantized", "deterministic", "wants_statistics", "variant", "derivative"),
-    *("index_block", "index_heads"),
+    *("index_block", "index_heads", "rounds_param_sums"),
 )
 
 
@@ -78,7 +81,7 @@ per_sequence = attrgetter(*PER_SEQUENCE)  # those arrays of an `Operands`
 class ParamGrads(NamedTuple):
     """Where the gradients of a derivative's sources are summed, end to end. See autodiff/param_grads.py."""
 
-    sums: Array  # of the problem's `acc_dtype`
+    sums: Array  # of the problem's `acc_dtype`, unless it `rounds_param_sums`
     limbs: Array | None  # (len(sums), 2) int64, for sums that do not depend on their order
     starts: tuple[int, ...]  # for each source, where its array starts
     bias_strides: tuple[int, ...]  # in elements, and 0 along the axes that are summed over
@@ -153,6 +156,7 @@ class Problem(Struct, frozen=True):
     index_count: int = 0  # the entries of a list, which are at least one
     variant: Variant | None = None
     derivative: Derivative | None = None  # of the variant's score, in a backward pass
+    rounds_param_sums: bool = False  # `ParamGrads.sums` are of `dtype`
 
     def signature(self) -> tuple[Any, ...]:
         """All that may choose a kernel or its build. Lengths count only by their class, so a plan serves many."""
@@ -160,10 +164,24 @@ class Problem(Struct, frozen=True):
         return (
             _structure(self),
             self.has_ordinary_scale,
-            self.few_queries is None,
-            (q_len + 63) // 64 if q_len <= 384 else -1,  # short queries can do with smaller tiles
-            ((q_len if q_len < kv_len else kv_len) // 4096).bit_length() if kv_len else -1,
+            self.few_queries and self.few_queries * self.heads > MANY_DECODED_ROWS * self.kv_heads,
+            q_len >= LONG_LENGTH and self.has_many_long_heads,
+            q_len <= SMALL_HEAD >= kv_len and self.has_many_small_heads,
+            (q_len + 63) // 64 if q_len <= SHORT_QUERIES else -1,  # short queries can do with smaller tiles
+            ((q_len if q_len < kv_len else kv_len) // LONG_LENGTH).bit_length() if kv_len else -1,
         )
+
+    @property
+    def has_many_small_heads(self) -> bool:
+        """As with an image's windows. With `deterministic` the batch may not choose the kernel, so it never has."""
+        if self.batch * self.heads < MANY_HEADS or self.deterministic or self.index_block or self.page_size:
+            return False
+        return max(self.q_len, self.kv_len, self.dim, self.v_dim) <= SMALL_HEAD
+
+    @property
+    def has_many_long_heads(self) -> bool:
+        """Then a GPU has so many waves of work items that larger ones cost little at the end."""
+        return min(self.q_len, self.kv_len) >= LONG_LENGTH and self.rows >= MANY_ROWS and not self.deterministic
 
     @property
     def is_empty(self) -> bool:
@@ -220,7 +238,7 @@ class Problem(Struct, frozen=True):
 
     def without_options(self) -> "Problem":
         """The same rows, for a kernel that looks at no pair. One build of it then serves all options."""
-        return replace(self, causal=False, variant=None, derivative=None, index_block=None)
+        return replace(self, causal=False, variant=None, derivative=None, rounds_param_sums=False, index_block=None)
 
     def for_statistics(self) -> "Problem":
         """The same scores with next to no values, to find `row_max` and `row_sum` again."""

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from attnkit.core.kernel import Run
 from attnkit.core.problem import ADD, BackwardOperands, Operands, Problem
-from attnkit.device import launch, structs
+from attnkit.device import cuda_runtime, launch, structs
 from attnkit.device.arrays import Array, is_misaligned
 from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
@@ -24,7 +24,7 @@ from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import ceil_div, round_up
 
 BackwardStruct = structs.struct("backward/arguments.cuh", "Backward")
-_OTHER_FILES = "backward/convert_dq.cu", "sparse/"  # than those of passes
+_OTHER_FILES = "backward/preprocess.cu", "backward/convert_dq.cu", "sparse/"  # than those of passes
 _ROW_THREADS, _ROWS_PER_BLOCK = 256, 32  # of preprocess.cu
 
 
@@ -34,19 +34,31 @@ class Pass(NamedTuple):
     makes_d_q: bool = False
     makes_d_k: bool = False
     makes_d_v: bool = False
-    atomic_dq: bool = False  # see cuda_src/backward/atomic_dq.cuh
+    # A pass for d_k can make d_q as well, in two ways. Each has a header of its name in cuda_src/backward.
+    atomic_dq: bool = False
+    ordered_dq: bool = False
+
+    @property
+    def makes_d_qk(self) -> bool:
+        return self.makes_d_q or self.makes_d_k
 
     def columns(self, dim: int, v_dim: int) -> int:
         """The width of its accumulators."""
-        return (dim if self.makes_d_q or self.makes_d_k else 0) + (v_dim if self.makes_d_v else 0)
+        return (dim if self.makes_d_qk else 0) + (v_dim if self.makes_d_v else 0)
+
+    def resident_row_bytes(self, dim: int, v_dim: int) -> int:
+        """In the shared memory of a tensor-core kernel. See `Residents` in cuda_src/backward/pass.cuh."""
+        both = 2 * round_up(dim, 64), 2 * round_up(v_dim, 64)
+        return sum(both) if self.makes_d_qk else max(both)
 
 
 class GpuBackward(GpuKernel):
-    """It launches the preprocess, then its passes, and after one with `atomic_dq` the conversion of d_q."""
+    """It launches any preprocess, then its passes, and after one with `atomic_dq` the conversion of d_q."""
 
     op = "backward"
     # A forward kernel with the passes' arithmetic. Given only `lse`, it finds the row statistics where that is large.
     statistics_kernel: ClassVar[GpuKernel]
+    dq_pass_can_preprocess: ClassVar[bool] = False
 
     @abstractmethod
     def joins_dk_and_dv(self, problem: Problem) -> bool:
@@ -63,7 +75,13 @@ class GpuBackward(GpuKernel):
     def launch_pass(self, function: Function, work: Work, arguments: Arguments, b: Any) -> None:
         function(work.items, p=arguments.p, b=b, order=work.order)
 
-    def further_scratch(self, problem: Problem, b: Any) -> Array | None:
+    def preprocessing(self, problem: Problem, alignment: Alignment, gradients: Pass) -> dict[str, int]:
+        """The macros with which a pass does the work of preprocess.cu, or none if it does not."""
+        if not (self.dq_pass_can_preprocess and gradients.makes_d_q) or problem.index_block:
+            return {}
+        return {"preprocesses": True, "load_bytes": min(alignment.out, alignment.d_out)}
+
+    def further_scratch(self, problem: Problem, first_pass: Function, b: Any) -> Any:
         """Points `b` at any memory that only this kernel needs, and gives that to be held while it is queued."""
         return None
 
@@ -74,7 +92,7 @@ class GpuBackward(GpuKernel):
             problem
         )
 
-    def passes(self, problem: Problem, alignment: Alignment) -> list[Pass]:
+    def passes(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Pass]:
         """Any pass for d_q comes first."""
         if tiling.gathers_keys(problem):
             return [Pass(makes_d_q=True)]
@@ -88,9 +106,10 @@ class GpuBackward(GpuKernel):
         of_rows = replace(plain, variant=problem.variant) if problem.has_dropout else plain
         load_bytes = min(alignment.out, alignment.d_out)
         first = program_for(of_rows, "backward/preprocess.cu", gpu.architecture, words=words, load_bytes=load_bytes)
-        passes = [] if problem.is_empty else self.passes(problem, alignment)
-        functions = [Function(first, "preprocess", _ROW_THREADS)]
-        functions += [self.pass_function(problem, gpu, alignment, each) for each in passes]
+        passes = [] if problem.is_empty else self.passes(problem, gpu, alignment)
+        functions = [self.pass_function(problem, gpu, alignment, each) for each in passes]
+        if not (passes and self.preprocessing(problem, alignment, passes[0])):
+            functions.insert(0, Function(first, "preprocess", _ROW_THREADS))
         if any(each.atomic_dq for each in passes):
             sizes = {"dim": round_up(problem.dim, 64), "threads": _ROW_THREADS}
             last = program_for(plain, "backward/convert_dq.cu", gpu.architecture, **sizes)
@@ -121,7 +140,7 @@ class GpuBackward(GpuKernel):
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         passes = [
             (each, self.work_of(each, gpu, problem))
-            for each in functions[1:]
+            for each in functions
             if not each.program.file.startswith(_OTHER_FILES)
         ]
         return problem, problem.batch * problem.heads * tiling.block_count(problem, _ROWS_PER_BLOCK), passes
@@ -132,8 +151,9 @@ class GpuBackward(GpuKernel):
         dq_acc = launch.zeroed_scratch(problem.rows * round_up(problem.dim, 64), np.float32) if has_atomic_dq else None
         b = _backward_struct(backward, row_terms, dq_acc)
         dropout_rows = launch.scratch(2 * problem.rows, np.uint32) if problem.has_dropout else None
-        b.dropout_rows, _further = pointer(dropout_rows), self.further_scratch(problem, b)
-        functions[0](row_blocks, p=arguments.p, b=b)
+        b.dropout_rows, _further = pointer(dropout_rows), passes and self.further_scratch(problem, passes[0][0], b)
+        if functions[0].name == "preprocess":
+            functions[0](row_blocks, p=arguments.p, b=b)
         # The first pass also sums the parameters' gradients, which may take it two runs.
         phases = backward.param_grads.phases if backward.param_grads else (ADD,)
         if problem.index_block and passes:
@@ -197,6 +217,7 @@ def _backward_struct(backward: BackwardOperands, row_terms: Array, dq_acc: Array
     if given := backward.param_grads:
         b.param_grads.sums, b.param_grads.limbs = pointer(given.sums), pointer(given.limbs)
         b.param_grads.starts, b.param_grads.bias_strides = given.starts, given.bias_strides
+        b.param_grads.overflows_l2 = given.sums.nbytes > order.usable_l2_bytes(cuda_runtime.current_gpu())
     return b
 
 

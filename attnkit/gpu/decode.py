@@ -24,6 +24,7 @@ from attnkit.utils.sizes import ceil_div, round_up
 
 _SHARE_BYTES = ctypes.sizeof(structs.struct("decode/plan.cuh", "SplitKv"))
 _PLAN_THREADS, _MAX_MERGE_BLOCKS_PER_HEAD = 256, 16
+_MMA_ROW_COST = 4.4  # in time, over that of a row in a tile of `gpu.hopper`
 _STAGE_BYTES, _BLOCK_BYTES = 32 * 1024, 110 * 1024  # of shared memory
 
 
@@ -78,7 +79,9 @@ class Decode(GpuKernel):
         blocks, plan = split_kv.splits(problem, gpu, self.tiles(problem, gpu))
         shares_bytes = _SHARE_BYTES * (problem.sequences + 1)
         partials = plan.max_items * plan.slot_rows * (problem.v_dim + 2) if plan.merges else 0
-        per_head = min(ceil_div(problem.batch * problem.q_len, problem.sequences), _MAX_MERGE_BLOCKS_PER_HEAD)
+        # Beside long sequences, most of those that are decoded have one query. Even a block with no work takes time.
+        queries = ceil_div(problem.batch * problem.q_len, problem.sequences) if problem.few_queries else 1
+        per_head = min(queries, _MAX_MERGE_BLOCKS_PER_HEAD)
         heads = split_kv.merged_heads(problem, gpu)
         merge_blocks, warps = problem.sequences * problem.heads // heads * per_head, split_kv.merge_warps(problem, gpu)
         merging = merge_blocks, warps * WARP, per_head, heads
@@ -131,8 +134,7 @@ class Mma(Decode):
     max_dim = 256
 
     def decodes(self, problem: Problem, operands: Operands) -> Decoded:
-        has_many_keys = not problem.few_queries and problem.kv_len >= split_kv.MIN_KEYS_FOR_DOZENS
-        if has_many_keys and split_kv.beats_forward(problem, cuda_runtime.current_gpu(), WARPS * 16):
+        if split_kv.beats_forward(problem, WARPS * 16, _MMA_ROW_COST):
             return Decoded.ALL
         return split_kv.decoded(problem, operands)
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from attnkit.core.problem import Problem
+from attnkit.core.problem import SHORT_QUERIES, Problem
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
-from attnkit.gpu import hopper_backward_tiles, mma, order, tiling
+from attnkit.gpu import hopper_backward_tiles, mma_backward, order, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, WIDEST, Alignment
 from attnkit.gpu.backward import Pass, TensorCoreBackward
@@ -21,6 +21,7 @@ CAPABILITY = wgmma.CAPABILITY
 ONE_PASS_LENGTH = {False: 4096, True: 8192}  # by `causal`. The float32 copy of d_q weighs more on short calls.
 _CONSUMER_ROWS = 64
 _WARPGROUP = 128
+TILE_BYTES = 226 * 1024
 _SWIZZLE_ROWS = 8  # a TMA box must start on a multiple of these
 # Per consumer thread, by block_q: what is left for tiles after indices and softmax state.
 _TILE_REGISTERS = {128: 208, 192: 132}
@@ -44,7 +45,7 @@ class Forward(GpuKernel):
     def why_unsupported(self, problem: Problem) -> str | None:
         reason = super().why_unsupported(problem) or _why_not_listed(problem)
         if reason or not (self.block_q or self.block_kv):
-            return reason
+            return reason or _why_too_short(self, problem)
         tiles = self.tiles(problem)
         needed, held = tiles.v_dim // 2 + 3 * tiles.block_kv // 4, _TILE_REGISTERS[tiles.block_q]
         if needed > held:
@@ -57,8 +58,10 @@ class Forward(GpuKernel):
         widest = max(problem.dim, problem.v_dim)
         if widest <= 64 and not gathers and problem.has_plain_main_loop:
             # Bound by exp, so a third consumer helps, unless the queries are so few that it would only add padding.
-            is_short = round_up(problem.q_len, 128) < round_up(problem.q_len, 192) <= 384
+            is_short = round_up(problem.q_len, 128) < round_up(problem.q_len, 192) <= SHORT_QUERIES
             block_q, block_kv = 128 if is_short else 192, 128
+        elif 96 < widest <= 128 and not gathers and problem.has_plain_main_loop and problem.has_many_long_heads:
+            block_q, block_kv = 192, 80  # each key that comes from the L2 cache serves more queries
         elif round_up(problem.dim, 64) <= 192 and problem.v_dim <= 128:
             block_q, block_kv = 128, 128
         else:
@@ -66,6 +69,10 @@ class Forward(GpuKernel):
         bias = problem.variant.bias if problem.variant else None
         if bias is not None and (bias.itemsize > 2 or problem.v_dim > 128):  # it waits in registers
             block_kv = 32 if bias.itemsize == 8 or problem.v_dim > 192 else 64
+        elif (
+            bias is not None and widest <= 32 and not (gathers or problem.deterministic or _has_busy_producer(problem))
+        ):
+            block_q, block_kv = 192, 64  # bound by the softmax, as above
         if "score" in expressions.long_hooks(problem.variant):  # each round of its loop moves the whole fragment
             block_kv = min(block_kv, 64)
         dim, v_dim = round_up(problem.dim, 16), round_up(problem.v_dim, 32)
@@ -74,20 +81,19 @@ class Forward(GpuKernel):
         )
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
-        gathers = not can_use_tma(problem, alignment)
-        tiles, page_size = self.tiles(problem, gathers), problem.page_size
-        tma_loader = f"PagedTmaLoader<{page_size},{box_rows(problem, tiles.block_kv)}>" if page_size else "TmaLoader"
+        tiles = self.tiles(problem, gathers=not can_use_tma(problem, alignment))
         program = program_for(
             problem,
             "forward/5_hopper.cu",
             gpu.own_architecture,
             wgmma.header(problem.dtype, tiles.block_kv, tiles.v_dim),
             **tiles._asdict(),
-            loader=f"GatherLoader<{alignment.inputs},{page_size}>" if gathers else tma_loader,
+            loader=loader(problem, alignment, tiles.block_kv),
+            prefetches_bias=_prefetches_bias(problem, tiles),
             wide_stores=alignment.out == WIDEST,
             fold_scale=problem.has_ordinary_scale,
         )
-        return [self.function(program, "hopper_forward", _threads(tiles.block_q))]
+        return [self.function(program, "hopper_forward", block_threads(tiles.block_q), _has_pdl(problem))]
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
@@ -104,14 +110,16 @@ class Forward(GpuKernel):
 
 @dataclass(frozen=True)
 class Backward(TensorCoreBackward):
-    statistics_kernel = mma.Backward.statistics_kernel  # the same tensor cores, so the same scores
+    statistics_kernel = mma_backward.Backward.statistics_kernel  # the same tensor cores, so the same scores
+    dq_pass_can_preprocess = True
 
     atomics: bool = False
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        return super().why_unsupported(problem) or _why_not_listed(problem, with_keys_resident=True)
+        reason = super().why_unsupported(problem) or _why_not_listed(problem, with_keys_resident=True)
+        return reason or _why_too_short(self, problem)
 
-    def passes(self, problem: Problem, alignment: Alignment) -> list[Pass]:
+    def passes(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Pass]:
         is_long = min(problem.q_len, problem.kv_len) >= ONE_PASS_LENGTH[problem.causal]
         fits = problem.dim <= 128 and problem.v_dim <= round_up(problem.dim, 64) and alignment.suits_tma
         if (
@@ -122,7 +130,7 @@ class Backward(TensorCoreBackward):
             and not (problem.deterministic or self.edit)
         ):
             return [Pass(makes_d_k=True, makes_d_v=True, atomic_dq=True)]
-        return super().passes(problem, alignment)
+        return super().passes(problem, gpu, alignment)
 
     def pass_function(self, problem: Problem, gpu: Gpu, alignment: Alignment, gradients: Pass) -> Function:
         tiles = hopper_backward_tiles.choose(problem, gradients, gathers=not alignment.suits_tma)
@@ -133,10 +141,11 @@ class Backward(TensorCoreBackward):
             gpu.own_architecture,
             wgmma.header(problem.dtype, *widths),
             **self.choices(problem, gradients),
+            **self.preprocessing(problem, alignment, gradients),
             **tiles,
             loader="TmaLoader" if alignment.suits_tma else f"WarpLoader<{alignment.inputs}>",
         )
-        return self.function(program, "hopper_backward", _threads(tiles["block_resident"]))
+        return self.function(program, "hopper_backward", block_threads(tiles["block_resident"]), _has_pdl(problem))
 
     def work_of(self, function: Function, gpu: Gpu, problem: Problem) -> Any:
         return Scheduler(super().work_of(function, gpu, problem), gpu)
@@ -159,8 +168,38 @@ def _why_not_listed(problem: Problem, with_keys_resident: bool = False) -> str |
     return None
 
 
+def _has_busy_producer(problem: Problem) -> bool:
+    """With three consumers, the producer has too few registers to follow lengths or to skip blocks."""
+    return bool(problem.ragged or problem.index_block or (problem.variant and problem.variant.hooks.visible))
+
+
+def _why_too_short(kernel: GpuKernel, problem: Problem) -> str | None:
+    """The stage has `gpu.mma`'s kernels for those. A user's copy of it has not."""
+    is_left = problem.has_many_small_heads and not kernel.edit
+    return "its tiles would be mostly empty" if is_left else None
+
+
 def can_use_tma(problem: Problem, alignment: Alignment) -> bool:
     return alignment.suits_tma and problem.page_size % _SWIZZLE_ROWS == 0
+
+
+def _has_pdl(problem: Problem) -> bool:
+    """With PDL the compiler may move a read of a variant's tables ahead of the wait for the kernel that wrote them."""
+    return problem.variant is None and not problem.index_block
+
+
+def loader(problem: Problem, alignment: Alignment, block_kv: int) -> str:
+    """One of cuda_src/hopper/loaders.cuh, for keys and values."""
+    if not can_use_tma(problem, alignment):
+        return f"GatherLoader<{alignment.inputs},{problem.page_size}>"
+    return f"PagedTmaLoader<{problem.page_size},{box_rows(problem, block_kv)}>" if problem.page_size else "TmaLoader"
+
+
+def _prefetches_bias(problem: Problem, tiles: Tiles) -> bool:
+    """If shared memory has room. See cuda_src/hopper/bias_prefetcher.cuh."""
+    dim, v_dim = round_up(tiles.dim, 64), round_up(tiles.v_dim, 64)
+    elements = tiles.block_q * (dim + tiles.block_kv + 8) + 2 * tiles.block_kv * (dim + v_dim)
+    return hopper_backward_tiles.can_prefetch_bias(problem) and 2 * elements <= TILE_BYTES
 
 
 def box_rows(problem: Problem, block_kv: int) -> int:
@@ -169,6 +208,6 @@ def box_rows(problem: Problem, block_kv: int) -> int:
     return either & -either if problem.page_size else block_kv
 
 
-def _threads(resident_rows: int) -> int:
+def block_threads(resident_rows: int) -> int:
     """A producer warpgroup, and a consumer for each 64 rows."""
     return _WARPGROUP * (1 + resident_rows // _CONSUMER_ROWS)

@@ -82,9 +82,10 @@ class GpuKernel(Kernel):
         """What it would compile for contiguous arrays. This needs no card."""
         return [each.program for each in self.functions(problem, gpu, Alignment.of_new_arrays(problem))]
 
-    def function(self, program: Program, name: str, threads: int | tuple[int, int]) -> Function:
-        """A function of the kernel's own program, with any edit."""
-        return Function(self.edit(program) if self.edit else program, name, threads, declared_in=program.file)
+    def function(self, program: Program, name: str, threads: int | tuple[int, int], pdl: bool = False) -> Function:
+        """A function of the kernel's own program, with any edit. An edit might lack the wait that `pdl` needs."""
+        edited = self.edit(program) if self.edit else program
+        return Function(edited, name, threads, pdl and not self.edit, declared_in=program.file)
 
     def why_not_set_tiles(self, problem: Problem) -> str | None:
         """For a kernel whose tiles the caller has set."""

@@ -3,20 +3,19 @@
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from attnkit.core.problem import Problem
+from attnkit.core.problem import SMALL_HEAD, Problem
 from attnkit.device.cuda_runtime import WARP, Gpu
 from attnkit.device.formats import FLOAT32, TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
 from attnkit.gpu import flash, order, tiling
 from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.abi.tensors import WIDEST, Alignment
-from attnkit.gpu.backward import Pass, TensorCoreBackward, only_large_lse_tiles
 from attnkit.gpu.kernel import GpuKernel
 from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
 
 _MEMORY_CLASSES = (227 * 1024, 163 * 1024)  # shared memory per block on 9.0 and 10.0, and on 8.0; the rest have 99 KB
-_FEW_ROWS_BLOCK_KV = 32
+FEW_ROWS_BLOCK_KV = 32
 _Blocks = dict[int, tuple[tuple[int, int], ...]]  # (block_q, block_kv) by the wider dim, for each of those three
 _BLOCKS_16_BIT: _Blocks = {
     64: ((128, 128), (128, 128), (128, 64)),
@@ -62,11 +61,13 @@ class Forward(GpuKernel):
         block_q, block_kv = self.blocks[width][memory_class]
         if problem.variant and block_q == 128 and width <= 128:  # a variant needs some of the scores' registers
             block_kv = min(block_kv, 64 if width == 64 else 32)
+        if problem.has_many_small_heads:
+            block_q, block_kv = SMALL_HEAD, min(block_kv, SMALL_HEAD)
         block_q = self.block_q or tiling.fitted(problem, block_q)
         if (
             block_q < 64
         ):  # a block has few warps, so it takes several on a multiprocessor to keep enough loads in flight
-            block_kv = min(block_kv, _FEW_ROWS_BLOCK_KV)
+            block_kv = min(block_kv, FEW_ROWS_BLOCK_KV)
         block_kv = self.block_kv or tiling.fitted(problem, block_kv, of_keys=True)
         # A warp takes 32 queries where its registers hold their results, and a block keeps at least four warps.
         warp_rows = self.max_warp_rows if width <= 128 and block_q == 128 else 16
@@ -114,35 +115,3 @@ class ForwardFloat32(Forward):
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         super().launch(functions, grid[0], arguments, backward)
         self.repair.launch(functions[1:], grid[1], arguments, backward)
-
-
-class Backward(TensorCoreBackward):
-    statistics_kernel = Forward(edit=only_large_lse_tiles)
-
-    def pass_function(self, problem: Problem, gpu: Gpu, alignment: Alignment, gradients: Pass) -> Function:
-        tiles = _backward_tiles(problem, gpu, gradients)
-        choices = {**self.choices(problem, gradients), **tiles, "copy_bytes": alignment.inputs}
-        program = program_for(problem, "backward/4_mma.cu", gpu.architecture, **choices)
-        return self.function(program, "mma_backward", tiles["threads"])
-
-
-def _backward_tiles(problem: Problem, gpu: Gpu, gradients: Pass) -> dict[str, int]:
-    """The largest that registers and shared memory hold."""
-    dim, v_dim = round_up(problem.dim, 32), round_up(problem.v_dim, 32)
-    columns, row_bytes = gradients.columns(dim, v_dim), 2 * (round_up(dim, 64) + round_up(v_dim, 64))
-    warp_tiles = 2 if columns <= 128 and problem.has_plain_main_loop else 1  # of 16 rows each
-    # A thread has half a register for each column of a warp tile's gradients and scores.
-    tile_registers = 192 if problem.has_plain_main_loop else 176
-    spare = tile_registers // warp_tiles - columns // 2
-    # With four warps each, two blocks share a multiprocessor and hide each other's waits. The widest heads allow one.
-    for resident in (128, 64) if warp_tiles == 2 or row_bytes > 512 else (64,):
-        for streamed in (64, 48, 32, 16):
-            if streamed <= max(spare, 16) and (resident + 2 * streamed) * row_bytes + 3072 <= gpu.shared_bytes:
-                resident = tiling.fitted(problem, resident, of_keys=not gradients.makes_d_q)
-                streamed = tiling.fitted(problem, streamed, of_keys=gradients.makes_d_q)
-                if resident < 64:
-                    streamed = min(streamed, _FEW_ROWS_BLOCK_KV)
-                blocks = {"block_resident": resident, "block_streamed": streamed}
-                threads = 2 * resident // (warp_tiles if resident == 128 else 1)
-                return {"dim": dim, "v_dim": v_dim, **blocks, "threads": threads}
-    raise AssertionError("the smallest tiles fit every card")

@@ -30,4 +30,6 @@ def program_for(
     if problem.index_block:  # see cuda_src/common/index_lists.cuh
         macros |= {"has_indices": True, "index_queries": problem.index_block[0], "index_keys": problem.index_block[1]}
         macros |= {"gathers_keys": tiling.gathers_keys(problem), "packed_heads": tiling.packed_heads(problem)}
+    if problem.rounds_param_sums:
+        macros["rounds_param_sums"] = True
     return Program.of(file, architecture, expressions.header(variant, problem.derivative), *headers, **macros | choices)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from attnkit.core.kernel import Decoded
 from attnkit.core.problem import MAX_DECODED_QUERIES, MAX_OFFSET, MAX_SPLIT_QUERIES, Operands, Problem
-from attnkit.device import structs
+from attnkit.device import cuda_runtime, structs
 from attnkit.device.cuda_runtime import Gpu
 from attnkit.gpu import dequantize
 from attnkit.utils.sizes import ceil_div, round_up
@@ -14,8 +14,7 @@ Plan = structs.struct("decode/plan.cuh", "Plan")
 WARPS, MAX_MERGE_WARPS = 4, 8
 _MIN_KEYS = 64  # up to these there is nothing to split, and a forward kernel needs only one launch
 _MIN_SPLIT_KEYS = 256
-MIN_KEYS_FOR_DOZENS = 2048  # of queries. With fewer keys, the launch that merges would cost what splitting saves.
-_DECODED_ROW_COST = 4.4  # in time, over that of a row in a tile of `gpu.hopper`
+_MIN_KEYS_FOR_DOZENS = 2048  # of queries. With fewer keys, the launch that merges would cost what splitting saves.
 # With `deterministic`, nothing may depend on the batch or the card.
 _INVARIANT_ITEMS, _INVARIANT_MIN_SPLIT_KEYS, _INVARIANT_MERGE_WARPS = 256, 1024, 4
 
@@ -43,13 +42,18 @@ def decoded(problem: Problem, operands: Operands) -> Decoded:
     return Decoded.ALL if problem.few_queries else Decoded.SHORT
 
 
-def beats_forward(problem: Problem, gpu: Gpu, tile_rows: int) -> bool:
+def beats_forward(problem: Problem, tile_rows: int, row_cost: float) -> bool:
     """Whether to decode a few dozen queries. They would leave a forward kernel's tiles, or the card, partly empty."""
-    if problem.q_len > MAX_SPLIT_QUERIES or problem.deterministic or problem.index_block or problem.packed:
+    if problem.few_queries or problem.q_len > MAX_SPLIT_QUERIES or problem.kv_len < _MIN_KEYS_FOR_DOZENS:
         return False
+    if problem.deterministic or problem.index_block or problem.packed:
+        return False
+    gpu = cuda_runtime.current_gpu()
     forward_rows = round_up(problem.batch * problem.heads, gpu.multiprocessors) * MAX_SPLIT_QUERIES
-    decoded_rows = problem.batch * problem.kv_heads * round_up(problem.q_len * problem.group, tile_rows)
-    return _DECODED_ROW_COST * decoded_rows < forward_rows
+    tiles = problem.batch * problem.kv_heads * ceil_div(problem.q_len * problem.group, tile_rows)
+    if 2 * tiles > gpu.multiprocessors:  # too many to split, so they too run in whole waves
+        tiles = round_up(tiles, gpu.multiprocessors)
+    return row_cost * tiles * tile_rows < forward_rows
 
 
 def needs_plan_kernel(problem: Problem) -> bool:

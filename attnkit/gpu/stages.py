@@ -6,7 +6,18 @@ from typing import ClassVar
 from attnkit.core.kernel import Kernel
 from attnkit.core.stage import Stage, setting
 from attnkit.device import cuda_runtime
-from attnkit.gpu import decode, flash, hopper, hopper_wide, mma, mma_float32, mma_wide, three_pass
+from attnkit.gpu import (
+    decode,
+    flash,
+    hopper,
+    hopper_decode,
+    hopper_wide,
+    mma,
+    mma_backward,
+    mma_float32,
+    mma_wide,
+    three_pass,
+)
 from attnkit.gpu.dequantize import Dequantized
 
 
@@ -77,7 +88,7 @@ class GpuMma(GpuStage):
         forward = mma.Forward(self.block_q, self.block_kv), mma.ForwardFloat32(self.block_q, self.block_kv)
         wide = mma_wide.Forward(), mma_wide.Decode(), mma_wide.Backward()
         for_caches = decode.Mma(), decode.SimtFloat32(), *map(Dequantized, forward)
-        return [*forward, mma.Backward(), mma_float32.Backward(), *self.unless_tiled(*for_caches, *wide)]
+        return [*forward, mma_backward.Backward(), mma_float32.Backward(), *self.unless_tiled(*for_caches, *wide)]
 
 
 @dataclass(frozen=True)
@@ -95,5 +106,6 @@ class GpuHopper(GpuStage):
     def kernels(self) -> list[Kernel]:
         forward, backward = hopper.Forward(self.block_q, self.block_kv), hopper.Backward(bool(self.atomics))
         wide = hopper_wide.Forward(), hopper_wide.Decode(), hopper_wide.Backward()
-        for_small_blocks = mma.Forward(), mma.Backward()  # of `indices`, which have too few rows for `wgmma`
-        return [forward, backward, *self.unless_tiled(decode.Mma(), Dequantized(forward), *for_small_blocks, *wide)]
+        for_caches = hopper_decode.Decode(), decode.Mma(), Dequantized(forward)
+        # Short sequences, and small blocks of `indices`, have too few rows for `wgmma`.
+        return [forward, backward, mma_backward.Backward(), *self.unless_tiled(*for_caches, mma.Forward(), *wide)]

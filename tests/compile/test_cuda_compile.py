@@ -14,9 +14,10 @@ from support.processes import PACKAGE, run_python
 
 import attnkit
 from attnkit.cache import gpu as cache
+from attnkit.cache import shared_prefix
 from attnkit.device import cuda_compiler, cuda_runtime, structs
 from attnkit.dispatch import registry
-from attnkit.gpu import decode, invalid, preludes, tables
+from attnkit.gpu import decode, hopper_decode, invalid, preludes, tables
 from attnkit.gpu.abi import params, staging
 from attnkit.gpu.layers import layer_norm, linear
 from attnkit.nn import generation_state
@@ -97,6 +98,7 @@ def test_every_operation_of_a_function_compiles(capability):
             for dims in [(8,), (32,), (80,), (96,), (160,), (192,), (224,)]
         ),
         (BF16, (64,), {"length": 197}),
+        *((BF16, (128,), {"causal": causal, "length": 4096, "batch": 64}) for causal in (False, True)),
         *((BF16, dims, {}) for dims in [(192, 128), (256, 64), (8, 256)]),
         *((F16, (dim,), {"causal": True}) for dim in (1, 33, 50, 100, 250, 255)),  # the gathering loader
         *((F16, (dim,), {"causal": True, "scale": -1, "length": 1024}) for dim in (64, 128, 256)),
@@ -251,6 +253,37 @@ def test_dropouts_row_words_fit_beside_the_largest_tiles(dims):
     assert_backward_compiles("gpu.hopper", card(90), problem(BF16, *dims, dropout=0.1, seed=0))
 
 
+def test_hoppers_backward_tiles_at_dim_256_fill_shared_memory_to_the_last_kilobyte():
+    """A few bytes more in the budget would make them 48 rows, and the pass 15% slower."""
+    traced = problem(BF16, 256)
+    programs = kernel_of("gpu.hopper", traced, "backward").programs(traced, card(90))
+    assert [dict(each.macros)["BLOCK_STREAMED"] for each in programs] == [64, 64, 96]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [(32,), (64,), (128,), (128, 64), (192, 128), (256,)], ids=str)
+def test_a_bias_in_shared_memory_fits(dims):
+    traced = problem(BF16, *dims, bias=np.zeros(4, BF16))
+    assert_all_compile_and_fit(card(90), program_of("gpu.hopper", traced, card(90)))
+    assert_backward_compiles("gpu.hopper", card(90), traced)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (86, 64), (89, 128), (120, 128)])
+def test_the_ordered_sum_of_d_q_compiles_and_fits(capability, dim):
+    gpu, traced = compilable(capability), problem(F16, dim, length=4096, causal=True)
+    assert dict(kernel_of("gpu.mma", traced, "backward").programs(traced, gpu)[1].macros)["ORDERED_DQ"]
+    assert_backward_compiles("gpu.mma", gpu, traced)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dims", [(64,), (128,), (256,), (33, 200)], ids=str)
+def test_decoding_with_wgmma_has_no_spills(dims):
+    traced = problem(BF16, *dims, length=64, causal=True)
+    programs = hopper_decode.Decode().programs(traced, card(90))
+    assert " 0 bytes spill stores" in assert_all_compile_and_fit(card(90), *programs)[0].log
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("dim", [64, 128])
 def test_hoppers_one_pass_compiles(dim):
@@ -332,6 +365,7 @@ def with_structs(gpu):
         "CheckedSide Result Results": (invalid.functions(gpu)[0].program, plain),
         "GenerationState": (generation_state.sample_function(gpu, F16).program, plain),
         "Sizes": (product.program, plain),
+        "Layout Pages PackedArrays": (shared_prefix._functions(gpu, F16)[0].program, plain),
     }
 
 
@@ -355,7 +389,7 @@ def test_the_host_lays_out_each_struct_as_the_compiler_does():
 
 def test_a_struct_refuses_a_field_that_it_does_not_have():
     order = structs.struct("common/order.cuh", "Order")
-    assert np.frombuffer(order(section_heads=2), np.int32).tolist() == [0, 2, 0]
+    assert np.frombuffer(order(section_heads=2), np.int32).tolist() == [0, 2, 0, 0, 0]
     with pytest.raises(AttributeError, match="heads"):
         order(heads=2)
 

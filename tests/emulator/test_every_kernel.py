@@ -13,8 +13,9 @@ from support.params import BF16, F16, F32, F64, compilable, needs_nvrtc
 import attnkit
 from attnkit import lab, nn
 from attnkit.cache import shared_prefix
+from attnkit.core import problem
 from attnkit.device import cuda_compiler, launch
-from attnkit.gpu import hopper, split_kv
+from attnkit.gpu import hopper, mma_backward, rounding, split_kv
 from attnkit.verify import accuracy
 from attnkit.verify.cases import INDICES, VARIANTS, Shape
 
@@ -187,11 +188,58 @@ def test_decoding(stage, dtype, emulated):
         assert_accurate(stage, *inputs, kv_lengths=[1500, 77])
 
 
-@for_each(case("gpu.hopper", F16, "decode/2_mma.cu", "decode/3_merge.cu"))
+@for_each(
+    case("gpu.mma", F16, "decode/2_mma.cu", "decode/3_merge.cu"),
+    case("gpu.hopper", F16, "decode/2_hopper.cu", "decode/3_merge.cu"),
+)
 def test_a_few_dozen_queries_on_many_keys(stage, dtype, emulated, monkeypatch):
-    monkeypatch.setattr(split_kv, "_DECODED_ROW_COST", 0)  # the emulated card has too few multiprocessors to gain
+    monkeypatch.setattr(split_kv, "beats_forward", lambda *_: True)  # the emulated card is too small to gain
     with emulated():
         assert_accurate(stage, *Shape(1, 2, 1, 40, 2100, 64, 64).random_inputs(dtype), causal=True)
+
+
+@for_each(case("gpu.hopper", BF16, "decode/2_mma.cu", "forward/5_hopper.cu", "decode/3_merge.cu"))
+def test_decoding_beside_prefill(stage, dtype, emulated):
+    q, k, v = (x[0] for x in Shape(1, 4, 2, 160, 1900, 64, 64).random_inputs(dtype))
+    with emulated():
+        assert_accurate(stage, q, k, v, causal=True, cu_seqlens_q=[0, 1, 151, 160], cu_seqlens_k=[0, 1100, 1400, 1900])
+
+
+@for_each(case("gpu.hopper", BF16, "forward/4_mma.cu", "backward/4_mma.cu"))
+def test_many_small_heads(stage, dtype, emulated, monkeypatch):
+    monkeypatch.setattr(problem, "MANY_HEADS", 4)
+    shape = Shape(2, 2, 2, 49, 49, 32, 32)
+    with emulated():
+        assert_accurate_gradients(stage, *shape.random_inputs(dtype), **VARIANTS["bias"](shape))
+
+
+@for_each(*(case("gpu.mma", F16, "backward/4_mma.cu", capability=each) for each in (86, 90)))
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_the_ordered_sum_of_d_q(stage, dtype, emulated, dim, monkeypatch):
+    monkeypatch.setattr(mma_backward, "ONE_PASS_LENGTH", 0)
+    with emulated():
+        assert_accurate_gradients(stage, *Shape(1, 2, 1, 150, 270, dim, dim).random_inputs(dtype), causal=dim != 128)
+
+
+@for_each(case("gpu.mma", F32, "backward/4_mma_float32.cu"))
+def test_float32_gradients_in_two_slices(stage, dtype, emulated):
+    with emulated():
+        assert_accurate_gradients(stage, *Shape(1, 1, 1, 70, 90, 256, 200).random_inputs(dtype), causal=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("batch", "dtype", "emulated"),
+    [(2, F16, running("backward/5_hopper.cu")), (3, BF16, running("backward/5_hopper.cu", "tools/round.cu"))],
+    ids=["summed in 16 bits", "summed in float32"],
+)
+def test_a_bias_with_whole_tiles(batch, dtype, emulated, monkeypatch):
+    monkeypatch.setattr(rounding, "MIN_SIZE", 0)
+    stage, shape = attnkit.stage("gpu.hopper"), Shape(batch, 1, 1, 200, 296, 64, 64)
+    bias = np.random.default_rng(0).standard_normal((200, 296)).astype(dtype)
+    with emulated():
+        assert_accurate(stage, *shape.random_inputs(dtype), bias=bias)
+        assert_accurate_gradients(stage, *shape.random_inputs(dtype), bias=bias, wrt=("bias",))
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 // The backward pass of gpu.mma, for 16-bit inputs. Read pass.cuh first; the techniques are those of forward/4_mma.cu.
-// Macros: DIM and V_DIM (padded), BLOCK_RESIDENT, BLOCK_STREAMED, and those of the headers.
+// Macros: DIM and V_DIM (padded), BLOCK_RESIDENT, BLOCK_STREAMED, RESIDENT_BLOCKS, and those of the headers.
+#include "backward/ordered_dq.cuh"
 #include "backward/warp_tile.cuh"
 #include "common/order.cuh"
 #include "common/shared_memory.cuh"
@@ -12,10 +13,12 @@ constexpr int WARP_ROWS = BLOCK_RESIDENT / (THREADS / WARP), WARP_TILES = WARP_R
 using Scores = Fragment<BLOCK_STREAMED>[WARP_TILES];
 
 struct Shared {
-  SharedTile<BLOCK_RESIDENT, DIM> resident_qk;
-  SharedTile<BLOCK_RESIDENT, V_DIM> resident_ov;
+  Residents<SharedTile<BLOCK_RESIDENT, DIM>, SharedTile<BLOCK_RESIDENT, V_DIM>> resident;
   SharedTile<BLOCK_STREAMED, DIM> qk[2];
   SharedTile<BLOCK_STREAMED, V_DIM> ov[2];
+#if ORDERED_DQ
+  OrderedDq::Buffers d_scores;
+#endif
   StreamedTerms<BLOCK_STREAMED> terms[2];
 };
 NEEDS_SHARED_MEMORY(Shared)
@@ -48,7 +51,7 @@ INLINE void add_rows(Fragment<Width> (&result)[WARP_TILES], Scores& factors,
   }
 }
 
-extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void mma_backward(
     const Params p, const Backward b, const Order order) {
   Shared& shared = shared_memory<Shared>();
   WorkItem item = order.item<BLOCK_RESIDENT, RESIDENT>(p, blockIdx.x);
@@ -64,9 +67,9 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
   };
 
   const Inputs resident = inputs_of<RESIDENT>(p, b, item);
-  start_loading(shared.resident_qk, resident.qk, item.begin(RESIDENT), item.end(RESIDENT), p.dim);
-  if (MAKES_D_QK) start_loading(shared.resident_ov, resident.ov, item.begin(RESIDENT), item.end(RESIDENT), p.v_dim);
-  Steps<BLOCK_STREAMED> steps(p, item);
+  start_loading(shared.resident.qk, resident.qk, item.begin(RESIDENT), item.end(RESIDENT), p.dim);
+  if (MAKES_D_QK) start_loading(shared.resident.ov, resident.ov, item.begin(RESIDENT), item.end(RESIDENT), p.v_dim);
+  PassSteps steps(p, item);
   Step next_step = steps.next(p, item);
   start_loading_step(0, next_step);
   ResidentTerms resident_terms[WARP_TILES];
@@ -75,27 +78,43 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
   Fragment<DIM> d_qk[WARP_TILES] = {};
   Fragment<V_DIM> d_v[WARP_TILES] = {};
   ParamGradAccumulator param_acc;
-  NO_UNROLL for (int stage = 0;; stage ^= 1) {
+#if ORDERED_DQ
+  OrderedDq d_q(shared.d_scores, p, item);
+#endif
+  int stage = 0;
+  NO_UNROLL for (;; stage ^= 1) {
     ptx::cp_async_wait_all();
     __syncthreads();  // one stage is full, and every warp has finished with the other
     const Block block = next_step.block;
     next_step.enter(p, item);
+#if ORDERED_DQ
+    d_q.take_turns(b, d_q.tile_of(p, item, block));
+#endif
     if (!block.last) start_loading_step(stage ^ 1, next_step = steps.next(p, item));
+#if ORDERED_DQ
+    d_q.advance(stage ^ 1, d_q.tile_of(p, item, block), shared.resident.qk, p, b);
+#endif
     BackwardWarpTile<BLOCK_STREAMED> warp_tiles[WARP_TILES];
     UNROLL for (int t = 0; t < WARP_TILES; ++t) warp_tiles[t] = {p, item, top + 16 * t, block};
 
     Scores weights = {}, d_scores = {};  // at first the dot products, and the weights' gradients
-    add_dots(weights, shared.resident_qk, first_row, shared.qk[stage]);
-    if (MAKES_D_QK) add_dots(d_scores, shared.resident_ov, first_row, shared.ov[stage]);
+    add_dots(weights, shared.resident.qk, first_row, shared.qk[stage]);
+    if (MAKES_D_QK) add_dots(d_scores, shared.resident.ov, first_row, shared.ov[stage]);
     UNROLL for (int t = 0; t < WARP_TILES; ++t) {
       warp_tiles[t].differentiate(weights[t], d_scores[t], p, b, resident_terms[t], shared.terms[stage], param_acc,
                                   [] {});
       warp_tiles[t].store_factors(weights[t], d_scores[t], p, b);
+#if ORDERED_DQ
+      d_q.store_d_scores(stage, d_scores[t], item, first_row + 16 * t);
+#endif
     }
     if (MAKES_D_V) add_rows(d_v, weights, shared.ov[stage]);
     if (MAKES_D_QK) add_rows(d_qk, d_scores, shared.qk[stage]);
     if (block.last) break;
   }
+#if ORDERED_DQ
+  d_q.finish(stage, shared.resident.qk, p, b);
+#endif
 
   UNROLL for (int t = 0; t < WARP_TILES; ++t) store_gradients(d_qk[t], d_v[t], p, b, item, top + 16 * t);
   param_acc.flush(b.param_grads);

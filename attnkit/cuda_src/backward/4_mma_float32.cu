@@ -1,5 +1,5 @@
 // The backward pass of gpu.mma for float32: the steps of 4_mma.cu, on operands split into two float16 parts
-// (mma/split.cuh). Macros: DIM and V_DIM (padded), BLOCK_RESIDENT, BLOCK_STREAMED, and those of the headers.
+// (mma/split.cuh). Macros: DIM and V_DIM (padded), BLOCK_RESIDENT, BLOCK_STREAMED, THREADS, and those of the headers.
 //
 // Where that may not be accurate enough, 3_flash.cu computes the head again. range_check.cuh says when.
 #include "backward/range_check.cuh"
@@ -9,7 +9,10 @@
 #include "common/shared_memory.cuh"
 #include "mma/split.cuh"
 
-static_assert(BLOCK_RESIDENT == THREADS / WARP * 16);
+// Wide heads leave shared memory for few rows, and so for too few warps. Then two warps share each tile of 16 rows, and
+// each takes a slice of the columns: of the dot products, which they then add up, and of the gradients.
+constexpr int ROW_WARPS = BLOCK_RESIDENT / 16, SLICES = THREADS / WARP / ROW_WARPS;
+static_assert(SLICES == 1 || SLICES == 2);
 
 using Scores = Fragment<BLOCK_STREAMED>;
 
@@ -20,19 +23,24 @@ struct Shared {
   SplitTile<BLOCK_STREAMED, V_DIM> ov[2];
   StreamedTerms<BLOCK_STREAMED> terms[2];
   float warp_amax[THREADS / WARP];
+  float partial_dots[2][BLOCK_STREAMED / 2][SLICES > 1 ? THREADS : 1];
 };
 NEEDS_SHARED_MEMORY(Shared)
 
-// scale * resident * transpose(streamed), for the warp's rows of `resident`.
+INLINE int first_column(int columns) { return SLICES > 1 ? warp_index() / ROW_WARPS * (columns / SLICES) : 0; }
+
+// scale * resident * transpose(streamed), for the warp's rows of `resident` and its slice of the columns.
 template <int Depth>
 INLINE Scores dot_products(SplitTile<BLOCK_RESIDENT, Depth>& resident, int top,
                            SplitTile<BLOCK_STREAMED, Depth>& streamed, float scale) {
   SplitSums sums[BLOCK_STREAMED / 16];
-  UNROLL for (int d = 0; d < Depth; d += 16) {
+  const int left = first_column(Depth);
+  UNROLL for (int along = 0; along < Depth / SLICES; along += 16) {
+    const int d = left + along;
     const SplitOperand a{load_a(resident.parts.high, top, d), load_a(resident.parts.low, top, d)};
     UNROLL for (int j = 0; j < BLOCK_STREAMED; j += 16) {
       const SplitOperand b{load_b_transposed(streamed.parts.high, j, d), load_b_transposed(streamed.parts.low, j, d)};
-      sums[j / 16].add(a, b, d == 0);
+      sums[j / 16].add(a, b, along == 0);
     }
   }
   Scores dots;
@@ -40,9 +48,23 @@ INLINE Scores dot_products(SplitTile<BLOCK_RESIDENT, Depth>& resident, int top,
   return dots;
 }
 
-// A warp's rows of one gradient.
+// Both warps get the same sums. The barriers of the next step keep it from overwriting these too soon.
+INLINE void add_other_slice(Shared& shared, Scores& first, Scores& second) {
+  Scores* both[2] = {&first, &second};
+  auto each = [&](auto visit) {
+    UNROLL for (int which = 0; which < 1 + MAKES_D_QK; ++which)
+      UNROLL for (int i = 0; i < BLOCK_STREAMED / 2; ++i)
+        visit(both[which]->registers[i], shared.partial_dots[which][i]);
+  };
+  each([](float mine, float* of_threads) { of_threads[threadIdx.x] = mine; });
+  __syncthreads();
+  each([](float& mine, float* of_threads) { mine += of_threads[threadIdx.x ^ THREADS / 2]; });
+}
+
+// A warp's rows of one gradient, in its slice of the columns.
 template <int Width> struct Accumulator {
-  Fragment<Width> totals = {};
+  Fragment<Width / SLICES> totals = {};
+  const int left = first_column(Width);
 
   // totals += factors * streamed * scale. Rows of factors may differ in size by any amount, so each has its own scale.
   INLINE void add(Scores& factors, SplitTile<BLOCK_STREAMED, Width>& streamed, float scale) {
@@ -52,11 +74,12 @@ template <int Width> struct Accumulator {
     factors.each([&](float& x, int r, int) { x *= rows[r].inverse(); });
     SplitOperand a[BLOCK_STREAMED / 16];
     UNROLL for (int j = 0; j < BLOCK_STREAMED; j += 16) a[j / 16] = split_operand(accumulators_at(factors, j));
-    UNROLL for (int column = 0; column < Width; column += 16) {
+    UNROLL for (int along = 0; along < Width / SLICES; along += 16) {
+      const int column = left + along;
       SplitSums sums;
       UNROLL for (int j = 0; j < BLOCK_STREAMED; j += 16)
         sums.add(a[j / 16], {load_b(streamed.parts.high, j, column), load_b(streamed.parts.low, j, column)}, j == 0);
-      float* some = accumulators_at(totals, column);
+      float* some = accumulators_at(totals, along);
       UNROLL for (int i = 0; i < 8; ++i) some[i] = fmaf(sums[i], rows[i / 2 % 2].value() * scale, some[i]);
     }
   }
@@ -67,8 +90,8 @@ template <int Width> struct Accumulator {
                          float factor) {
     u32 amax = 0;
     UNROLL for (int r = 0; r < 2; ++r) {
-      const int row = top + fragment_row(r), count = outputs.has(row) ? columns - fragment_column(0) : 0;
-      float* stored = &result(row, 0) + fragment_column(0);
+      const int row = top + fragment_row(r), count = outputs.has(row) ? columns - left - fragment_column(0) : 0;
+      float* stored = &result(row, 0) + left + fragment_column(0);
       UNROLL for (int c = 0; c < totals.COLUMNS; ++c) {
         const int i = c / 2 * 8 + c % 2;
         float total = i < count && !is_first ? stored[i] : 0;
@@ -88,7 +111,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
     const Params p, const Backward b, const Order order) {
   Shared& shared = shared_memory<Shared>();
   WorkItem item = order.item<BLOCK_RESIDENT, RESIDENT>(p, blockIdx.x);
-  const int warp = warp_index(), first_row = 16 * warp, top = item.begin(RESIDENT) + first_row;
+  const int warp = warp_index(), first_row = 16 * (warp % ROW_WARPS), top = item.begin(RESIDENT) + first_row;
 
   auto start_loading_step = [&](int stage, Step step) {
     WorkItem step_item = item;
@@ -141,6 +164,7 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
       weights = dot_products(shared.resident_qk, first_row, shared.qk[stage], resident_qk_scale.value() * qk_scale);
       if (MAKES_D_QK)
         d_scores = dot_products(shared.resident_ov, first_row, shared.ov[stage], resident_ov_scale.value() * ov_scale);
+      if constexpr (SLICES > 1) add_other_slice(shared, weights, d_scores);
       warp_tile.differentiate(weights, d_scores, p, b, resident_terms, shared.terms[stage], no_params, [] {});
       if (MAKES_D_V) d_v.add(weights, shared.ov[stage], ov_scale);
       if (MAKES_D_QK) d_qk.add(d_scores, shared.qk[stage], qk_scale);

@@ -9,10 +9,12 @@
 #include "backward/atomic_dq.cuh"
 #include "backward/warp_tile.cuh"
 #include "common/shared_memory.cuh"
+#include "hopper/bias_prefetcher.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
 #include "hopper/scheduler.cuh"
+#include "ptx/pdl.cuh"
 
 using Loader = LOADER;
 constexpr int CONSUMERS = BLOCK_RESIDENT / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUMERS;
@@ -20,10 +22,7 @@ constexpr int STEP_STAGES = QK_STAGES > 2 || OV_STAGES > 2 ? 4 : 3;  // the sche
 constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : 24;          // it spills a few words, but has time to spare
 constexpr bool PING_PONG = OVERLAPS || !MAKES_D_Q;                    // a dQ pass with no overlap is 6% faster without
 
-struct ResidentTiles {
-  SharedTile<WARPGROUP_ROWS, DIM> qk;
-  SharedTile<WARPGROUP_ROWS, V_DIM> ov;
-};
+using ResidentTiles = Residents<SharedTile<WARPGROUP_ROWS, DIM>, SharedTile<WARPGROUP_ROWS, V_DIM>>;
 
 // What the scheduler tells the other warps about each step.
 struct StepInfo {
@@ -36,6 +35,7 @@ struct Shared {
   SharedTile<BLOCK_STREAMED, DIM> qk[QK_STAGES];
   SharedTile<BLOCK_STREAMED, V_DIM> ov[OV_STAGES];
   DqBuffers<ATOMIC_DQ * BLOCK_STREAMED> dq_buffers;
+  BiasPrefetcher<BLOCK_STREAMED, STREAMED>::Buffer biases[CONSUMER_WARPS];
   StepInfo steps[STEP_STAGES];
   Job jobs[2];
   PipelineBarriers<RESIDENT_STAGES> resident_barriers[CONSUMERS];
@@ -79,12 +79,22 @@ INLINE void schedule_steps(Shared& shared, const Params& p, const Backward& b, c
   }
 }
 
+// The consumers read an item's rows of `out` themselves, for `delta`, so a warp brings those into the L2 cache first.
+INLINE void prefetch_out(const Params& p, const WorkItem& item) {
+  NO_UNROLL for (int row = max(item.q_begin, 0) + lane(); row < item.q_end; row += WARP)
+    NO_UNROLL for (int column = 0; column < p.v_dim; column += 32) ptx::prefetch_l2(&item.out(p)(row, column));
+  __syncwarp();
+}
+
 INLINE void load_resident(Shared& shared, const Params& p, const Source& qk, const Source& ov) {
   Pipeline jobs(shared.jobs, shared.job_barriers);
   for (u32 items_done = 0;; ++items_done) {
     const Job job = jobs.pop();
     if (!job.exists) return;
     const RowRange range = range_of<RESIDENT>(p, job.item);
+#ifdef PREPROCESSES
+    prefetch_out(p, job.item);
+#endif
     NO_UNROLL for (int consumer = 0; consumer < CONSUMERS; ++consumer) {
       Pipeline pipeline(shared.resident[consumer], shared.resident_barriers[consumer]);
       pipeline.count = items_done;
@@ -121,6 +131,7 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
   Pipeline qk(shared.qk, shared.qk_barriers);
   Pipeline ov(shared.ov, shared.ov_barriers);
   const PingPong<CONSUMERS> ping_pong(consumer);
+  BiasPrefetcher<BLOCK_STREAMED, STREAMED> bias_prefetcher(shared.biases[warp]);
   ParamGradAccumulator param_acc;
 
   for (Job job = jobs.pop(); job.exists; job = jobs.pop()) {
@@ -177,7 +188,8 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       const StepInfo& info = steps.wait();
       info.step.enter(p, item);
       last = info.step.block.last;
-      const BackwardWarpTile<BLOCK_STREAMED> warp_tile(p, item, top, info.step.block);
+      BackwardWarpTile<BLOCK_STREAMED> warp_tile(p, item, top, info.step.block, bias_prefetcher);
+      warp_tile.hash_ahead(p, info.terms);
       finish_products<MAKES_D_QK>(weights);
       qk.advance(), ov.advance();
       if constexpr (!MAKES_D_QK) qk.release_previous();
@@ -221,6 +233,7 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     ptx::fence_proxy_async();
   }
   __syncthreads();
+  ptx::griddepcontrol_launch_and_wait();
 
   const int warp = warp_index();
   if (warp < 4) {

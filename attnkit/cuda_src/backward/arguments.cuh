@@ -2,7 +2,7 @@
 #pragma once
 #include "common/work.cuh"
 
-// What the backward pass needs of each query. preprocess.cu computes it.
+// What the backward pass needs of each query. preprocess.cuh computes it.
 //   weight  = exp((score - lse_hi) - lse_lo)
 //   d_score = weight * (d_weight - delta), where delta = dot(d_out, out) - d_lse
 // lse_hi + lse_lo is `lse`. Usually lse_hi is 0. If `lse` is so large that its rounding would lose the row's sum,
@@ -16,16 +16,24 @@ struct alignas(16) RowTerms {
   static INLINE RowTerms of_no_row() { return of(0, -minus_infinity(), 0); }
 };
 
+// Macro: ROUNDS_PARAM_SUMS, defined if each sum has at most two terms, and is kept in the inputs' own 16 bits.
+#ifdef ROUNDS_PARAM_SUMS
+using ParamSum = Element;
+#else
+using ParamSum = Sum;
+#endif
+
 // The gradients of the variant's parameters, such as a bias or a table. autodiff/param_grads.py describes the phases.
 struct ParamGrads {
   enum Phase { ADD, FIND_LARGEST, ADD_LIMBS };
   static constexpr int MAX_SOURCES = 16, LIMB_BITS = 26;
 
-  Sum* sums;
+  ParamSum* sums;
   u64* limbs;
   i64 starts[MAX_SOURCES];
   i64 bias_strides[4];
-  i64 phase;
+  int phase;
+  int overflows_l2;  // whether the sums are too many to stay in the L2 cache
 };
 
 // The weights and the d_scores of some lists of gathered keys; see sparse/factors.cuh. Each is (lists, rows, pitch).
@@ -50,7 +58,8 @@ struct Backward {
   const Sum* d_lse;
   Sum* d_sinks;
   ParamGrads param_grads;
-  float4* dq_acc;  // see dq_acc.cuh
+  float4* dq_acc;  // see dq_acc.cuh and ordered_dq.cuh
+  u32* dq_turns;   // see ordered_dq.cuh
   u32* head_amax;  // see range_check.cuh
   ListFactors factors;
 };

@@ -10,6 +10,7 @@
 #include "backward/dq_acc.cuh"
 #include "backward/pass.cuh"
 #include "hopper/products.cuh"
+#include "ptx/atomics.cuh"
 #include "ptx/mma.cuh"
 #include "ptx/sync.cuh"
 

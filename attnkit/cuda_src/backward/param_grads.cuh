@@ -1,17 +1,17 @@
 // Accumulates the gradients of the variant's parameters, such as a bias or a table. The pass for d_q does this.
 #pragma once
 #include "backward/pass.cuh"
-#include "ptx/basics.cuh"
+#include "common/atomic_add.cuh"
 
 constexpr int PARAM_READS = MAKES_D_Q ? Derivative::PARAM_READS : 0;
 
 // Adds a term to one element's gradient. ADD is a plain atomic. The other two phases give the same bits on every run:
 // the first finds the largest term, and the second adds each term as a fixed-point fraction of it, in two limbs.
 INLINE void add_term(const ParamGrads& param_grads, i64 element, Sum term) {
-  Sum* sum = param_grads.sums + element;
+  ParamSum* sum = param_grads.sums + element;
   if (term == 0) return;
-  if (param_grads.phase == ParamGrads::ADD) {
-    atomicAdd(sum, term);
+  if (sizeof(ParamSum) == 2 || param_grads.phase == ParamGrads::ADD) {
+    atomic_add(sum, term);
   } else if (param_grads.phase == ParamGrads::FIND_LARGEST) {  // compared as bits, so that NaN is the largest
     if constexpr (sizeof(Sum) == 4) atomicMax(reinterpret_cast<u32*>(sum), __float_as_uint(fabs(term)));
     else atomicMax(reinterpret_cast<u64*>(sum), u64(__double_as_longlong(fabs(term))));
@@ -20,6 +20,12 @@ INLINE void add_term(const ParamGrads& param_grads, i64 element, Sum term) {
     atomicAdd(param_grads.limbs + 2 * element, u64(i64(whole)));
     atomicAdd(param_grads.limbs + 2 * element + 1, u64(i64(rint((units - whole) * (1 << ParamGrads::LIMB_BITS)))));
   }
+}
+
+INLINE i64 bias_element(const ParamGrads& param_grads, const WorkItem& item, int query, int key) {
+  const i64* strides = param_grads.bias_strides;
+  return item.batch * strides[0] + item.head_of(query) * strides[1] +
+         (item.q_start() + item.query_row(query)) * strides[2] + (item.kv_start() + item.key_row(key)) * strides[3];
 }
 
 // What one pair adds: a term for each element that its score reads. The arrays have one unused entry if there are no
@@ -37,11 +43,7 @@ struct ParamTerms {
       elements[s] = param_grads.starts[s] + partials[s].element;
       terms[s] = counts ? d_score * partials[s].derivative : 0;
     }
-    if (Derivative::has_bias_grad) {  // the bias is the first
-      const int index[4] = {item.batch, item.head_of(query), item.q_start() + item.query_row(query),
-                            item.kv_start() + item.key_row(key)};
-      UNROLL for (int axis = 0; axis < 4; ++axis) elements[0] += index[axis] * param_grads.bias_strides[axis];
-    }
+    if (Derivative::has_bias_grad) elements[0] += bias_element(param_grads, item, query, key);  // it is the first
   }
 };
 
@@ -61,20 +63,6 @@ struct ParamGradAccumulator {
       }
       partial_sums[s] += pair.terms[s];
     }
-  }
-
-  // For two neighbouring keys, in the phase ADD, with a bias. Its two elements can often share one atomic.
-  INLINE void add_neighbours(const ParamGrads& param_grads, const ParamTerms& left, const ParamTerms& right) {
-    if (is_duplicate) return;
-    float* sum = reinterpret_cast<float*>(param_grads.sums + left.elements[0]);
-    // A term of 0 may be that of a pair outside the array.
-    if (param_grads.bias_strides[3] == 1 && left.elements[0] % 2 == 0 && left.terms[0] != 0 && right.terms[0] != 0) {
-      ptx::red_add(reinterpret_cast<float2*>(sum), make_float2(left.terms[0], right.terms[0]));
-    } else {
-      add_term(param_grads, left.elements[0], left.terms[0]);
-      add_term(param_grads, right.elements[0], right.terms[0]);
-    }
-    add(param_grads, left, 1), add(param_grads, right, 1);
   }
 
   INLINE void flush(const ParamGrads& param_grads) const {

@@ -3,7 +3,7 @@
 // d_q sums over keys, and d_k and d_v sum over queries. So in the dQ pass a block keeps a tile of queries *resident*
 // and *streams* the keys past it, and the dKV pass swaps those roles. Both recompute the scores, which makes seven
 // products where five would do. In return every sum stays in one block's registers: no atomics, no float32 accumulator
-// in memory, and the same bits on every run. atomic_dq.cuh makes the other trade.
+// in memory, and the same bits on every run. atomic_dq.cuh and ordered_dq.cuh make the other trade.
 //
 // Let `qk` be a side's q or k, and `ov` its d_out or v. In either pass, a step is then
 //   scores    = resident.qk * transpose(streamed.qk)      d_qk += d_scores * streamed.qk
@@ -28,6 +28,16 @@ template <Axis Side> INLINE auto inputs_of(const Params& p, const Backward& b, c
   if constexpr (Side == KEYS) return Inputs(item.k(p), item.v(p));
   else return Inputs(item.q(p), item.rows_of(b.d_out));
 }
+
+// The resident tiles of those. A pass for d_v alone never reads `ov`, so there it takes no room of its own.
+#if MAKES_D_Q || MAKES_D_K
+template <class QkTile, class OvTile> struct Residents {
+#else
+template <class QkTile, class OvTile> union Residents {
+#endif
+  QkTile qk;
+  OvTile ov;
+};
 
 // Where the resident rows' gradients go. Padding, and tiles with nothing to stream, get zeros even if they hold NaN.
 struct Outputs {

@@ -1,9 +1,41 @@
 // The `RowTerms` of a warp tile's queries, held where the tensor-core kernels can read them fast. Both structs are
-// indexed by the (r, c) of a fragment.
+// indexed by the (r, c) of a fragment. Macro: PREPROCESSES, defined if this pass is to compute the terms.
 #pragma once
 #include "backward/pass.cuh"
+#include "common/reduce.cuh"
 #include "fragments/fragment.cuh"
 #include "ptx/cp_async.cuh"
+
+// Finds the terms of a thread's two rows.
+#ifdef PREPROCESSES
+#include "backward/preprocess.cuh"
+
+// A quad computes each row. All its loads come before the first shuffle, so that they overlap.
+INLINE void find_row_terms(RowTerms (&rows)[2], const Params& p, const Backward& b, const WorkItem& item, int top) {
+  float lses[2], dots[2] = {0, 0};
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int query = top + fragment_row(r), columns = item.has_query(query) ? p.v_dim : 0;
+    lses[r] = columns ? p.lse[item.row_index(p, query)] : 0;
+#pragma unroll(LOAD_BYTES == 16 ? V_DIM : 1)
+    for (int first = 0; first < V_DIM; first += QUAD * LANE_COLUMNS)
+      add_to_delta(dots[r], p, b, item, query, first + lane_in_quad() * LANE_COLUMNS, columns);
+  }
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int query = top + fragment_row(r);
+    const float dot = sum_across<QUAD>(dots[r]);
+    rows[r] = item.has_query(query) ? finish_row_terms(p, b, item, query, lses[r], dot, lane_in_quad() == 0)
+                                    : RowTerms::of_no_row();
+  }
+  __syncwarp();  // the slow path reads what another lane has stored
+}
+#else
+INLINE void find_row_terms(RowTerms (&rows)[2], const Params& p, const Backward& b, const WorkItem& item, int top) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int query = top + fragment_row(r);
+    rows[r] = item.has_query(query) ? b.rows[item.row_index(p, query)] : RowTerms::of_no_row();
+  }
+}
+#endif
 
 // For the dQ pass, where the queries are a fragment's rows: each thread keeps the terms of its two in registers.
 struct ResidentTerms {
@@ -12,10 +44,11 @@ struct ResidentTerms {
 
   ResidentTerms() = default;
   INLINE ResidentTerms(const Params& p, const Backward& b, const WorkItem& item, int top) : any_large(false) {
-    UNROLL for (int r = 0; r < (RESIDENT == QUERIES ? 2 : 0); ++r) {
-      const int query = top + fragment_row(r);
-      const RowTerms row = item.has_query(query) ? b.rows[item.row_index(p, query)] : RowTerms::of_no_row();
-      log2_lse_los[r] = row.log2_lse_lo, deltas[r] = row.delta, any_large |= row.lse_hi != 0;
+    if constexpr (RESIDENT == QUERIES) {
+      RowTerms rows[2];
+      find_row_terms(rows, p, b, item, top);
+      UNROLL for (int r = 0; r < 2; ++r)
+        log2_lse_los[r] = rows[r].log2_lse_lo, deltas[r] = rows[r].delta, any_large |= rows[r].lse_hi != 0;
     }
   }
   INLINE bool has_large_lse() const { return __any_sync(ALL_LANES, any_large); }

@@ -4,6 +4,7 @@
 #include "backward/row_terms.cuh"
 #include "fragments/store.cuh"
 #include "fragments/warp_tile.cuh"
+#include "ptx/pdl.cuh"
 
 // Whether the code for one pair is short enough to be repeated for each of a thread's pairs.
 constexpr bool CAN_UNROLL =
@@ -14,11 +15,28 @@ template <int Width> struct BackwardWarpTile {
   int top;
   Block block;
   PairInputs<Width, STREAMED> inputs;
+  bool is_hashed = false;
+  u32 kept_bits[2];
 
   BackwardWarpTile() = default;
-  INLINE BackwardWarpTile(const Params& p, const WorkItem& item, int top, Block block)
+  template <class Prefetcher = NoBiasPrefetcher>
+  INLINE BackwardWarpTile(const Params& p, const WorkItem& item, int top, Block block, Prefetcher&& prefetcher = {})
       : item(&item), top(top), block(block) {
-    if (CAN_UNROLL) inputs.fetch(p, item, top, block);
+    if (CAN_UNROLL) inputs.fetch(p, item, top, block, prefetcher);
+  }
+
+  // Dropout's hash needs no score, so the dKV pass can have it done while asynchronous products run. To pack the
+  // decisions as bits costs more than that hides if the products are short, or in the dQ pass, which uses each once.
+  INLINE void hash_ahead(const Params& p, const StreamedTerms<Width>& terms) {
+    if constexpr (Variant::drops_weights && CAN_UNROLL && STREAMED == QUERIES && DIM > 64) {
+      is_hashed = true;
+      UNROLL for (int r = 0; r < 2; ++r) {
+        kept_bits[r] = 0;
+        UNROLL for (int c = 0; c < Width / QUAD; ++c)
+          if (terms.kept(p, pair(r, c), c)) kept_bits[r] |= 1u << c;
+        asm volatile("" : "+r"(kept_bits[r]));  // or the compiler would move all this back to where the bits are used
+      }
+    }
   }
 
   // Turns `scores` from dot products into weights, and `d_weights` into the scores' gradients. It does not touch
@@ -66,6 +84,10 @@ template <int Width> struct BackwardWarpTile {
     return RESIDENT == QUERIES ? item->pair(resident, streamed) : item->pair(streamed, resident);
   }
 
+  template <class Terms> INLINE bool kept(const Params& p, const Terms& terms, int r, int c) const {
+    return is_hashed ? kept_bits[r] >> c & 1 : terms.kept(p, pair(r, c), c);
+  }
+
   // The fast path, which stays in registers.
   template <class Terms, class Wait>
   INLINE void unrolled(Fragment<Width>& scores, Fragment<Width>& d_weights, const Params& p, const Terms& terms,
@@ -73,7 +95,7 @@ template <int Width> struct BackwardWarpTile {
     // If the variant has a derivative, it is multiplied into `d_weights` at once, which saves a third fragment.
     constexpr bool HAS_DERIVATIVE = Derivative::has_derivative && MAKES_D_QK;
     auto less_delta = [&](int r, int c) {
-      const float dropout_rescale = terms.kept(p, pair(r, c), c) ? float(p.dropout_rescale) : 0;
+      const float dropout_rescale = kept(p, terms, r, c) ? float(p.dropout_rescale) : 0;
       return (Variant::drops_weights ? d_weights(r, c) * dropout_rescale : d_weights(r, c)) - terms.delta(r, c);
     };
     if constexpr (HAS_DERIVATIVE) wait_for_d_weights();
@@ -96,12 +118,13 @@ template <int Width> struct BackwardWarpTile {
       // A masked pair's derivative may be NaN, which a weight of 0 would not clear.
       if constexpr (HAS_DERIVATIVE) d_weights(r, c) = weight == 0 ? 0 : weight * d_weights(r, c);
       else if constexpr (MAKES_D_QK) d_weights(r, c) = weight * less_delta(r, c);
-      if ((MAKES_D_V || GATHERS_KEYS) && !terms.kept(p, pair(r, c), c)) weight = 0;
+      if ((MAKES_D_V || GATHERS_KEYS) && !kept(p, terms, r, c)) weight = 0;
     });
   }
 
   // The same with the parameters' gradients, which need a pair's score from before the variant beside its d_score. So
-  // it finishes two neighbouring pairs at a time. It is only for the dQ pass, which does not use the weights.
+  // it finishes one pair at a time. It is only for the dQ pass, which does not use the weights: so `scores` is free to
+  // collect the bias's terms.
   template <class Terms>
   INLINE void unrolled_with_params(Fragment<Width>& scores, Fragment<Width>& d_weights, const Params& p,
                                    const Backward& b, const Terms& terms, ParamGradAccumulator& param_acc) const {
@@ -111,26 +134,50 @@ template <int Width> struct BackwardWarpTile {
       const DualScore dual = Derivative::has_derivative ? Derivative::dual_score(p, pair(r, c), score, bias)
                                                         : DualScore{Variant::score(p, pair(r, c), score, bias), 1};
       const float weight = ptx::ex2_approx(fmaf(dual.score, LOG2_E, -terms.log2_lse_lo(r, c)));
-      const float rescale = !Variant::drops_weights ? 1 : terms.kept(p, pair(r, c), c) ? p.dropout_rescale : 0;
+      const float rescale = !Variant::drops_weights ? 1 : kept(p, terms, r, c) ? p.dropout_rescale : 0;
       const bool counts = scores(r, c) != minus_infinity() && weight != 0 && item->has_query(top + fragment_row(r));
       const float d_score = weight * (d_weights(r, c) * rescale - terms.delta(r, c));
       d_weights(r, c) = counts ? d_score * dual.derivative : 0;
       const int query = top + fragment_row(r), key = block.first + fragment_column(c);
-      return ParamTerms(p, b.param_grads, *item, query, key, score, bias, d_score, counts);
+      const ParamTerms params(p, b.param_grads, *item, query, key, score, bias, d_score, counts);
+      if (Derivative::has_bias_grad) scores(r, c) = params.terms[0];
+      param_acc.add(b.param_grads, params, Derivative::has_bias_grad);
     };
     // A thread's pairs (0, c) and (1, c + 2) lie on one diagonal, so they read one element of a table by distance.
-    constexpr int COLUMNS = Width / QUAD, PER_PARITY = COLUMNS / 2;
-    UNROLL for (int i = 0; i < COLUMNS; ++i) {
-      if constexpr (Derivative::has_bias_grad) {
-        const int r = i / PER_PARITY, c = i % PER_PARITY * 2;
-        const ParamTerms left = finish_pair(r, c), right = finish_pair(r, c + 1);
-        param_acc.add_neighbours(b.param_grads, left, right);
-      } else {
-        param_acc.add(b.param_grads, finish_pair(0, i));
-        param_acc.add(b.param_grads, finish_pair(1, (i + 2) % COLUMNS));
+    constexpr int COLUMNS = Width / QUAD;
+    UNROLL for (int c = 0; c < COLUMNS; ++c) finish_pair(0, c), finish_pair(1, (c + 2) % COLUMNS);
+    if (Derivative::has_bias_grad && !param_acc.is_duplicate) add_bias_terms(scores, b.param_grads);
+    __syncwarp();
+  }
+
+  // Atomics cost by the cache line. So if the tile is whole and aligned, pairs of lanes swap terms until each has four
+  // neighbouring keys, and a quad adds 16 at once.
+  INLINE void add_bias_terms(Fragment<Width>& terms, const ParamGrads& param_grads) const {
+    const i64 corner = param_grads.starts[0] + bias_element(param_grads, *item, top, block.first);
+    const i64* strides = param_grads.bias_strides;
+    const Matrix<ParamSum> sums{param_grads.sums + corner, strides[2], strides[3]};
+    const bool is_whole = top >= 0 && top + 16 <= item->q_end && block.first + Width <= item->kv_end;
+    if (!is_whole || sums.column_stride != 1 || (corner | sums.row_stride) % 4)
+      return terms.each([&](float term, int r, int c) {  // the pairs outside have terms of 0
+        if (term != 0) atomic_add(&sums(fragment_row(r), fragment_column(c)), term);
+      });
+
+    const bool is_odd = lane() % 2;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      ParamSum* row = &sums(fragment_row(r), 0);
+      // An atomic that misses the L2 cache holds up those behind it, so the next step's sums are prefetched.
+      constexpr int PER_PREFETCH = 64 / sizeof(ParamSum);
+      UNROLL for (int left = 0; left < Width && param_grads.overflows_l2; left += PER_PREFETCH * QUAD)
+        if (const int key = Width + left + PER_PREFETCH * lane_in_quad(); block.first + key < item->kv_end)
+          ptx::prefetch_l2(row + key);
+      ParamSum* mine = row + lane_in_quad() / 2 * 4 + 8 * is_odd;
+      UNROLL for (int c = 0; c < terms.COLUMNS; c += 4) {
+        const float x = __shfl_xor_sync(ALL_LANES, is_odd ? terms(r, c) : terms(r, c + 2), 1);
+        const float y = __shfl_xor_sync(ALL_LANES, is_odd ? terms(r, c + 1) : terms(r, c + 3), 1);
+        atomic_add(mine + 4 * c, is_odd ? float4{x, y, terms(r, c + 2), terms(r, c + 3)}
+                                        : float4{terms(r, c), terms(r, c + 1), x, y});
       }
     }
-    __syncwarp();
   }
 
   // Applies the masks. Most tiles take no branch. Resident rows past the end need no mask, as they are not stored.

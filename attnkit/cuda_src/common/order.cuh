@@ -8,6 +8,8 @@ struct Order {
   int tiles;          // per head
   int section_heads;  // how many heads fit the L2 cache together
   u32 first_item;     // of this launch, if it gathers keys
+  int first_tile;     // of each head, if a kernel finds that it can leave some out
+  int batch_first;    // whether a section has one head of several sequences, because those read one large bias
 
   template <Axis Along = QUERIES> INLINE u32 item_count(const Params& p) const { return head_count<Along>(p) * tiles; }
 
@@ -20,9 +22,11 @@ struct Order {
     const u32 first_head = index / (section_heads * tiles) * section_heads;
     const u32 heads = min(section_heads, head_count<Along>(p) - first_head);
     const u32 within = index - first_head * tiles;
-    const u32 head_index = first_head + within % heads, rank = within / heads;
+    u32 head_index = first_head + within % heads, rank = within / heads;
+    if (HAS_BIAS && batch_first)
+      head_index = head_index % p.batch * (head_count<Along>(p) / p.batch) + head_index / p.batch;
     if (Along == KEYS) return tile_of<KEYS>(p, head_index * p.group, rank, Size);
-    if (RAGGED || HAS_INDICES) return tile_of(p, head_index, tiles - 1 - rank, Size);
+    if (RAGGED || HAS_INDICES) return tile_of(p, head_index, first_tile + tiles - 1 - rank, Size);
     // Tiles are aligned to the end, so that the partly empty one is the first and cheapest. It may start before row 0.
     constexpr int STEP = Size % 64 ? Size : 64;
     return WorkItem(p, Head(p, head_index), ceil_div(p.q_len, STEP) * STEP - (rank + 1) * Size, Size);

@@ -1,4 +1,4 @@
-// A warp's 16 rows of a split, for the wide kernels. wide/query_rows.cuh has the interface.
+// A warp's 16 rows of a split, for the wide kernels and 2_hopper.cu. wide/query_rows.cuh has the interface.
 #pragma once
 #include "common/pair_score.cuh"
 #include "decode/split.cuh"

@@ -5,7 +5,7 @@
 // head, and leave most multiprocessors idle. So here the queries of all the heads that share a key head are packed as
 // *rows*, and the keys are *split*. A work item is one tile of rows against one split. Three kernels run in turn:
 //   1_plan.cu              sizes each sequence's splits, so that all items are about equally long
-//   2_simt.cu or 2_mma.cu  computes each item, and writes it to scratch memory if its row has other splits
+//   2_mma.cu or its like   computes each item, and writes it to scratch memory if its row has other splits
 //   3_merge.cu             merges those partial results
 // The first and last take little more than their launch, so the three overlap by programmatic dependent launch (PDL).
 #pragma once

@@ -10,10 +10,12 @@
 #include "common/shared_memory.cuh"
 #include "fragments/store.cuh"
 #include "fragments/warp_tile.cuh"
+#include "hopper/bias_prefetcher.cuh"
 #include "hopper/loaders.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
 #include "hopper/scheduler.cuh"
+#include "ptx/pdl.cuh"
 
 constexpr int CONSUMERS = BLOCK_Q / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUMERS;
 static_assert(BLOCK_Q % WARPGROUP_ROWS == 0 && (CONSUMERS == 2 || CONSUMERS == 3));
@@ -24,11 +26,13 @@ constexpr int PRODUCER_REGISTERS = CONSUMERS == 3 ? 32 : SKIPS_BLOCKS ? 56 : Loa
 using QTile = SharedTile<WARPGROUP_ROWS, DIM>;
 using KTile = SharedTile<BLOCK_KV, DIM>;
 using VTile = SharedTile<BLOCK_KV, V_DIM>;
+using BiasBuffers = BiasPrefetcher<BLOCK_KV>::Buffer[CONSUMER_WARPS];
 
 // Two stages let one tile load while the other is used. The queries get a second stage only if there is room.
 constexpr int KV_STAGES = 2;
 constexpr int KV_BYTES = KV_STAGES * (sizeof(KTile) + sizeof(VTile)), MAX_TILE_BYTES = 226 * 1024;
-constexpr int Q_STAGES = KV_BYTES + 2 * CONSUMERS * sizeof(QTile) <= MAX_TILE_BYTES ? 2 : 1;
+constexpr int BIAS_BYTES = PREFETCHES_BIAS * sizeof(BiasBuffers);
+constexpr int Q_STAGES = KV_BYTES + BIAS_BYTES + 2 * CONSUMERS * sizeof(QTile) <= MAX_TILE_BYTES ? 2 : 1;
 
 // To find a work item takes one thread a microsecond or two, which would make the producer late. So a spare warp does
 // it, if there is one. Items share out best if they are taken late, so it waits until this one has a few blocks left.
@@ -40,6 +44,7 @@ struct Shared {
   QTile q[CONSUMERS][Q_STAGES];
   KTile k[KV_STAGES];
   VTile v[KV_STAGES];
+  BiasBuffers biases;
   Job jobs[2];
   Block blocks[4];  // if some blocks are skipped, the producer tells the consumers which ones come
   PipelineBarriers<Q_STAGES> q_barriers[CONSUMERS];
@@ -131,6 +136,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   Pipeline k(shared.k, shared.k_barriers);
   Pipeline v(shared.v, shared.v_barriers);
   const PingPong<CONSUMERS> ping_pong(consumer);
+  BiasPrefetcher<BLOCK_KV> bias_prefetcher(shared.biases[warp]);
   const int first_row = 16 * warp;  // of this warp, within an item
   const float scale = deferred_scale(p);
 
@@ -155,7 +161,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   auto begin_block = [&](const WorkItem& item, int first_key_if_none_skipped) {
     if constexpr (SKIPS_BLOCKS) block = blocks.pop();
     else block = {first_key_if_none_skipped, true, first_key_if_none_skipped + BLOCK_KV >= item.kv_end};
-    return WarpTile<BLOCK_KV>(p, item, item.q_begin + first_row, block);
+    return WarpTile<BLOCK_KV>(p, item, item.q_begin + first_row, block, bias_prefetcher);
   };
   auto exponentiate_scores = [&](const WarpTile<BLOCK_KV>& warp_tile) {
     k.release();
@@ -226,14 +232,16 @@ extern "C" __global__ __launch_bounds__((1 + CONSUMERS) * ptx::WARPGROUP, 1) voi
     ptx::fence_proxy_async();
   }
   __syncthreads();
+  ptx::griddepcontrol_launch_and_wait();
 
   const int warp = warp_index();
   if (warp < 4) {
     ptx::setmaxnreg_dec<PRODUCER_REGISTERS>();
+    const Schedule trimmed = schedule.without_decoded<BLOCK_Q>(p);
     if (warp < Loader::WARPS)
-      produce(shared, p, schedule, {q_map, p.q, p.dim}, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim});
+      produce(shared, p, trimmed, {q_map, p.q, p.dim}, {k_map, p.k, p.dim}, {v_map, p.v, p.v_dim});
     else if (FETCHES_AHEAD && threadIdx.x == Loader::WARPS * WARP)
-      schedule.send_all_jobs<BLOCK_Q>(Pipeline(shared.jobs, shared.job_barriers), shared.wants_job, p);
+      trimmed.send_all_jobs<BLOCK_Q>(Pipeline(shared.jobs, shared.job_barriers), shared.wants_job, p);
   } else {
     ptx::setmaxnreg_inc<consumer_registers(CONSUMERS, PRODUCER_REGISTERS)>();
     consume(shared, p, warp / 4 - 1, warp - 4);

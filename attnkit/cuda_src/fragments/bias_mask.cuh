@@ -61,6 +61,11 @@ INLINE void fetch_pairs(const GatheredPairs<const T>& source, const WorkItem& it
 }
 #endif
 
+// For the kernels that have no BiasPrefetcher.
+struct NoBiasPrefetcher {
+  template <class... Ignored> INLINE bool fetch(Ignored&&...) const { return false; }
+};
+
 // A thread's biases and mask bits. Fetch them before the product that gives the scores, which then hides the loads.
 // `Across` is the axis of the fragment's columns: KEYS, or QUERIES if the scores are transposed.
 template <int Width, Axis Across = KEYS> struct PairInputs {
@@ -68,9 +73,10 @@ template <int Width, Axis Across = KEYS> struct PairInputs {
   u32 mask_bits[2] = {0, 0};
   static_assert(!HAS_MASK || Width / QUAD <= 32);
 
-  INLINE void fetch(const Params& p, const WorkItem& item, int top, Block block) {
+  template <class Prefetcher>
+  INLINE void fetch(const Params& p, const WorkItem& item, int top, Block block, Prefetcher& prefetcher) {
     const int left = block.first;
-    if constexpr (HAS_BIAS)
+    if (HAS_BIAS && !prefetcher.fetch(biases, p, item, top, left))
       fetch_pairs<Width, Across>(item.bias(p), item, top, left,
                                  [&](Vec2<Bias> vec, int r, int c) { biases[r][c / 2] = vec; });
     if (HAS_MASK && !block.all_visible) {

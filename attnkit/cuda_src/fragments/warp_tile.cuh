@@ -29,9 +29,10 @@ template <int Width> struct WarpTile {
   PairInputs<Width> inputs;
 
   WarpTile() = default;
-  INLINE WarpTile(const Params& p, const WorkItem& item, int first_query, Block block)
+  template <class Prefetcher = NoBiasPrefetcher>
+  INLINE WarpTile(const Params& p, const WorkItem& item, int first_query, Block block, Prefetcher&& prefetcher = {})
       : item(&item), first_query(first_query), block(block) {
-    inputs.fetch(p, item, first_query, block);
+    inputs.fetch(p, item, first_query, block, prefetcher);
   }
 
   INLINE Pair pair(int r, int c) const {
@@ -40,10 +41,7 @@ template <int Width> struct WarpTile {
 
   // Turns dot products into scores, with -inf for hidden keys.
   INLINE void apply_variant(Fragment<Width>& scores, float scale, const Params& p) const {
-    if constexpr (!SCALE_IS_DEFERRED)
-      replace_each<Variant::score_is_long>(scores, [&](float s, float bias, int r, int c) {
-        return Variant::score(p, pair(r, c), rounded_product(scale, s), bias);
-      });
+    if constexpr (!SCALE_IS_DEFERRED) modify_scores(scores, scale, p);
 
     // The variant's mask, the causal mask and the end of the keys. Most tiles take none of these branches.
     if (Variant::hides_keys && !block.all_visible)
@@ -66,6 +64,20 @@ template <int Width> struct WarpTile {
   }
 
  private:
+  INLINE void modify_scores(Fragment<Width>& scores, float scale, const Params& p) const {
+    auto modified = [&](Tanh tanh) {
+      return [&, tanh](float s, float bias, int r, int c) {
+        return Variant::score(p, pair(r, c), rounded_product(scale, s), bias, tanh);
+      };
+    };
+    if constexpr (Variant::score_has_tanh && !Variant::score_is_long) {
+      float largest = 0;  // this run's results are not used, so the compiler keeps only tanh's arguments
+      scores.each([&](float s, int r, int c) { modified({true, &largest})(s, inputs.bias(r, c), r, c); });
+      if (__all_sync(ALL_LANES, largest < Tanh::SMALL)) return replace_each<false>(scores, modified({true}));
+    }
+    replace_each<Variant::score_is_long>(scores, modified({}));
+  }
+
   // Replaces each score s by function(s, bias, r, c). Unrolling a long function for every score would take a minute to
   // compile, but a real loop cannot index registers. So each round works on the first two columns, and then rotates
   // the fragment, which moves them to the back.

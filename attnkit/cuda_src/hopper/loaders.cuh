@@ -132,23 +132,30 @@ template <int PageSize, int BoxRows> struct PagedTmaLoader {
   }
 };
 
-// The whole producer warpgroup copies the tile with `cp.async`, and does not wait for it to land. So a consumer must
-// make the proxy fence that lets wgmma see it. The forward kernel uses this for arrays and pages that TMA refuses.
+// Several warps copy the tile with `cp.async`, and do not wait for it to land. So a consumer must make the proxy fence
+// that lets wgmma see it. The forward kernel uses this for arrays and pages that TMA refuses. Two warps keep up with
+// 16-byte copies, which leaves one to fetch work items.
 template <int Bytes, int PageSize> struct GatherLoader {
-  static constexpr int WARPS = 4, SIGNALLING_THREADS = WARPS * WARP, REGISTERS = 56;
+  static constexpr int WARPS = Bytes == 16 ? 2 : 4, SIGNALLING_THREADS = WARPS * WARP, REGISTERS = 56;
   static constexpr bool NEEDS_FENCE = true;
 
-  template <class Tile, class Source>
-  static INLINE void load(Tile& tile, ptx::Mbarrier& full, const Source& source, RowRange range, int first_row) {
+  template <int Rows, int Columns, class Source>
+  static INLINE void load(SharedTile<Rows, Columns>& tile, ptx::Mbarrier& full, const Source& source, RowRange range,
+                          int first_row) {
     constexpr bool is_paged = decltype(source.tensor.of(0, 0, 0))::is_paged;
-    if constexpr (is_paged && Bytes == 16) start_copying_pages(tile, source, range, first_row);
-    else start_copying_tile<SIGNALLING_THREADS, Bytes>(tile, source, range, first_row);
+    if constexpr (is_paged && Bytes == 16) {
+      if (first_row + Rows <= range.length) start_copying_pages(tile, source, range, first_row);
+      else start_copying_tile<SIGNALLING_THREADS, Bytes>(tile, source, range, first_row);
+    } else {
+      start_copying_tile<SIGNALLING_THREADS, Bytes>(tile, source, range, first_row);
+    }
     if (Bytes == 2) ptx::mbarrier_arrive(full);  // these pass through registers, so they have landed already
     else ptx::cp_async_mbarrier_arrive(full);
   }
 
  private:
-  // To find a row in pages takes a division and a load. So each lane finds just one, and passes it on by shuffle.
+  // For a tile whose rows all exist. To find a row in pages takes a division and a load. So each lane finds just one,
+  // and passes it on by shuffle.
   template <int Rows, int Columns>
   static INLINE void start_copying_pages(SharedTile<Rows, Columns>& tile, const PagedSource& source, RowRange range,
                                          int first_row) {
@@ -161,9 +168,9 @@ template <int Bytes, int PageSize> struct GatherLoader {
       UNROLL for (int down = top; down < Rows && down < top + SIGNALLING_THREADS; down += ROWS_AT_ONCE) {
         const int finder = (down - top) / ROWS_AT_ONCE * WARP_ROWS + lane() / ACROSS;
         const Element* row = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, found, finder)) + my_column;
-        const int columns = first_row + down + my_row < range.length ? source.columns : 0;
         UNROLL for (int left = 0; left < Columns; left += PANEL_COLUMNS)
-          ptx::cp_async_zfill<16>(&tile.near(down, left, my_row, my_column), row + left, left + my_column < columns);
+          ptx::cp_async_zfill<16>(&tile.near(down, left, my_row, my_column), row + left,
+                                  left + PANEL_COLUMNS < Columns || left + my_column < source.columns);
       }
     }
   }

@@ -13,6 +13,25 @@ struct Schedule {
   u32* counter;  // 0 before the kernel, and again after it. It is null if each item has a block of its own.
   Order order;
 
+  // Each packed sequence has a tile even if it is decoded, and to draw and discard those for every head takes long.
+  // They usually lie together at one end, so this narrows the range of tiles to the others'. A whole warp calls it.
+  template <int Size> INLINE Schedule without_decoded(const Params& p) const {
+    if (!SKIPS_DECODED || !p.queries.cu_seqlens || HAS_INDICES) return *this;
+    u32 first = order.tiles, end = 0;
+    for (int sequence = lane(); sequence < p.sequences; sequence += WARP) {
+      const Head head(p, 0, sequence);
+      if (const int rows = head.q_padded_length(p)) {
+        first = min(first, row_block_of<QUERIES>(p, head, 0, Size));
+        end = max(end, row_block_of<QUERIES>(p, head, rows - 1, Size) + 1);
+      }
+    }
+    first = __reduce_min_sync(ALL_LANES, first), end = __reduce_max_sync(ALL_LANES, end);
+    Schedule trimmed = *this;
+    trimmed.order.tiles = max(int(end - first), ceil_div(gridDim.x, p.heads));  // every block must have a first item
+    trimmed.order.first_tile = min(first, order.tiles - trimmed.order.tiles);
+    return trimmed;
+  }
+
   // Fetches the block's next job. The first is item blockIdx.x, and the counter is incremented once after each item.
   // So there are as many increments as items, and the last one wraps the counter round to 0 for the next launch.
   template <int Size, Axis Along = QUERIES> INLINE void fetch(Job& job, const Params& p, bool first) const {

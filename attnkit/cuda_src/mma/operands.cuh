@@ -31,8 +31,8 @@ template <class T> INLINE OperandFragment<T> rounded(const float* numbers) {
   return operand;
 }
 
-// Load the 16 x 16 matrix at (top, column) of a shared tile: as an A operand, as a B operand, or transposed as a B
-// operand. The three differ in the order of the quarters, and in whether `ldmatrix` transposes each.
+// Load the 16 x 16 matrix at (top, column) of a shared tile: as an A or a B operand, as it lies or transposed.
+// The four differ in the order of the quarters, and in whether `ldmatrix` transposes each.
 template <bool Transpose, class T> INLINE OperandFragment<T> load_operand(const T& row_of_lane) {
   OperandFragment<T> operand;
   ptx::ldmatrix<Transpose>(operand.registers, &row_of_lane);
@@ -40,6 +40,9 @@ template <bool Transpose, class T> INLINE OperandFragment<T> load_operand(const 
 }
 template <class Tile> INLINE auto load_a(Tile& tile, u32 top, u32 column) {
   return load_operand<false>(tile.near(top, column, lane() % 16, lane() / 16 * 8));
+}
+template <class Tile> INLINE auto load_a_transposed(Tile& tile, u32 top, u32 column) {
+  return load_operand<true>(tile.near(top, column, lane() % 8 + lane() / 16 * 8, lane() & 8));
 }
 template <class Tile> INLINE auto load_b(Tile& tile, u32 top, u32 column) {
   return load_operand<true>(tile.near(top, column, lane() % 16, lane() / 16 * 8));

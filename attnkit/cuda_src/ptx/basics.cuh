@@ -54,20 +54,4 @@ INLINE float rcp_approx(float x) {
   return y;
 }
 
-// These add floats to global memory atomically. From compute capability 9.0 that takes one instruction.
-INLINE void red_add(float2* target, float2 x) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" ::"l"(target), "f"(x.x), "f"(x.y));
-#else
-  atomicAdd(&target->x, x.x), atomicAdd(&target->y, x.y);
-#endif
-}
-INLINE void red_add(float4* target, float4 x) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(target), "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
-#else
-  atomicAdd(&target->x, x.x), atomicAdd(&target->y, x.y), atomicAdd(&target->z, x.z), atomicAdd(&target->w, x.w);
-#endif
-}
-
 }  // namespace ptx

@@ -19,7 +19,7 @@ INLINE void griddepcontrol_wait() {
 #endif
 }
 
-// Both, for a kernel that is shorter than a launch. A chain of those all start at once, and each waits for its turn.
+// Both. In a chain of such kernels each starts as soon as there is room for it, and waits for its turn.
 INLINE void griddepcontrol_launch_and_wait() {
   griddepcontrol_launch_dependents();
   griddepcontrol_wait();
@@ -32,5 +32,8 @@ INLINE void cp_async_bulk_prefetch(const void* start, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes) : "memory");
 #endif
 }
+
+// The same for the sector that holds one address, on any card.
+INLINE void prefetch_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 }  // namespace ptx

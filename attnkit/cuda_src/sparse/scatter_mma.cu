@@ -3,6 +3,7 @@
 // A block keeps up to TILE_ROWS rows of a list in its registers, and streams their factors 64 keys at a time.
 // Next limit: the atomics, which the L2 cache does. So slices go one after another, and their sums stay in that cache.
 #include "common/shared_memory.cuh"
+#include "ptx/atomics.cuh"
 #include "sparse/product.cuh"
 
 // Loads queue behind the atomics, so they start well ahead.

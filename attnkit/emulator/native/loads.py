@@ -122,7 +122,9 @@ def _locate_store(op: Operation, lane: Value, values: list[Value], mode: int) ->
         _locate(op, jit.constant(1) << lane, len(values) * size, mode | REPEATS_VALUE, _stamp(op))
 
 
-@operation(rf"(atom|red){_QUALIFIERS}\.({'|'.join(_ATOMICS)})(\.noftz)?{_QUALIFIERS}({_ELEMENTS}|\.b?f16(x2)?)")
+@operation(
+    rf"(atom|red){_QUALIFIERS}\.({'|'.join(_ATOMICS)})(\.noftz)?{_QUALIFIERS}({_ELEMENTS}|(\.v[248])?\.b?f16(x2)?)"
+)
 def _atomic(op: Operation) -> None:
     """`atom` gives the old value, and `red` gives nothing."""
     warp, (kind, size), first = op.warp, _memory_type(op), int(op.name == "atom")
