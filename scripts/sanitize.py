@@ -143,7 +143,7 @@ def main() -> None:
     cases += [(stage, "float16", shape, False, {"causal": True}) for stage in stages[3:4] for shape in IN_ONE_PASS]
     cases += [(stages[-1], "float16", DOZENS, *each) for each in ((False, {}), variants(DOZENS)[0])]
     for shape in WITH_A_BIAS:
-        bias = cupy.random.standard_normal((shape.q_len, shape.kv_len)).astype(np.float16)
+        bias = cupy.asarray(np.random.default_rng(0).standard_normal((shape.q_len, shape.kv_len)).astype(np.float16))
         cases.append((stages[-1], "float16", shape, False, {"bias": bias}))
     if stages[-1].name == "gpu.hopper":
         hopper.ONE_PASS_LENGTH = {False: 1, True: 1}

@@ -60,8 +60,6 @@ class Forward(GpuKernel):
             # Bound by exp, so a third consumer helps, unless the queries are so few that it would only add padding.
             is_short = round_up(problem.q_len, 128) < round_up(problem.q_len, 192) <= SHORT_QUERIES
             block_q, block_kv = 128 if is_short else 192, 128
-        elif 96 < widest <= 128 and not gathers and problem.has_plain_main_loop and problem.has_many_long_heads:
-            block_q, block_kv = 192, 80  # each key that comes from the L2 cache serves more queries
         elif round_up(problem.dim, 64) <= 192 and problem.v_dim <= 128:
             block_q, block_kv = 128, 128
         else:
@@ -69,10 +67,8 @@ class Forward(GpuKernel):
         bias = problem.variant.bias if problem.variant else None
         if bias is not None and (bias.itemsize > 2 or problem.v_dim > 128):  # it waits in registers
             block_kv = 32 if bias.itemsize == 8 or problem.v_dim > 192 else 64
-        elif (
-            bias is not None and widest <= 32 and not (gathers or problem.deterministic or _has_busy_producer(problem))
-        ):
-            block_q, block_kv = 192, 64  # bound by the softmax, as above
+        if not (gathers or self.block_q or self.block_kv) and (keys := _keys_for_three_consumers(problem)):
+            block_q, block_kv = 192, keys
         if "score" in expressions.long_hooks(problem.variant):  # each round of its loop moves the whole fragment
             block_kv = min(block_kv, 64)
         dim, v_dim = round_up(problem.dim, 16), round_up(problem.v_dim, 32)
@@ -168,9 +164,15 @@ def _why_not_listed(problem: Problem, with_keys_resident: bool = False) -> str |
     return None
 
 
-def _has_busy_producer(problem: Problem) -> bool:
-    """With three consumers, the producer has too few registers to follow lengths or to skip blocks."""
-    return bool(problem.ragged or problem.index_block or (problem.variant and problem.variant.hooks.visible))
+def _keys_for_three_consumers(problem: Problem) -> int | None:
+    """Where a third consumer is worth smaller blocks of keys. Those change the bits, so not with `deterministic`."""
+    widest, variant = max(problem.dim, problem.v_dim), problem.variant
+    if 96 < widest <= 128 and problem.has_plain_main_loop and problem.has_many_long_heads:
+        return 80  # each key that comes from the L2 cache serves more queries
+    # The producer then has too few registers to follow lengths or to skip blocks.
+    if problem.deterministic or problem.ragged or problem.index_block or (variant and variant.hooks.visible):
+        return None
+    return 64 if widest <= 32 and hopper_backward_tiles.can_prefetch_bias(problem) else None  # bound by the softmax
 
 
 def _why_too_short(kernel: GpuKernel, problem: Problem) -> str | None:

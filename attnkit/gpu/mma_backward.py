@@ -17,7 +17,6 @@ from attnkit.utils.sizes import ceil_div, round_up
 
 ONE_PASS_LENGTH = LONG_LENGTH
 _OTHER_SHARED_BYTES = 3072
-_SECTION_HEADS = 64
 
 
 class Tiles(NamedTuple):
@@ -27,12 +26,8 @@ class Tiles(NamedTuple):
     resident_blocks: int = 1  # on a multiprocessor, for which the compiler must leave registers
 
 
-# With `ordered_dq`, by the dim and best first.
-_ONE_PASS_TILES = {
-    64: [Tiles(128, 32, 128)],
-    128: [Tiles(128, 64, 256), Tiles(64, 32, 128)],
-    256: [Tiles(128, 32, 256), Tiles(64, 32, 128)],
-}
+# With `ordered_dq`, by the dim. Fewer resident keys would make so many atomics that two passes are faster.
+_ONE_PASS_TILES = {64: Tiles(128, 32, 128), 128: Tiles(128, 64, 256), 256: Tiles(128, 32, 256)}
 
 
 class Backward(TensorCoreBackward):
@@ -66,8 +61,10 @@ class Backward(TensorCoreBackward):
     def work_of(self, function: Function, gpu: Gpu, problem: Problem) -> Work:
         work = super().work_of(function, gpu, problem)
         # A tile of keys follows the one before by two steps. Other heads go between them, so that it seldom waits.
+        # Under a causal mask more do, which puts the short tiles last.
         if function.macros["ORDERED_DQ"]:
-            work.order.section_heads = max(work.order.section_heads, _SECTION_HEADS)
+            heads = gpu.multiprocessors // (2 if problem.causal else 8)
+            work.order.section_heads = max(work.order.section_heads, heads)
         return work
 
     def further_scratch(self, problem: Problem, first_pass: Function, b: Any) -> Any:
@@ -89,8 +86,8 @@ def _fits(problem: Problem, gpu: Gpu, gradients: Pass, resident: int, streamed: 
 
 def _one_pass_tiles(problem: Problem, gpu: Gpu) -> Tiles | None:
     dim = round_up(problem.dim, 32)
-    choices = _ONE_PASS_TILES.get(dim, []) if problem.v_dim <= dim else []
-    return next((x for x in choices if _fits(problem, gpu, Pass(makes_d_k=True, ordered_dq=True), *x[:2])), None)
+    tiles = _ONE_PASS_TILES.get(dim) if problem.v_dim <= dim else None
+    return tiles if tiles and _fits(problem, gpu, Pass(makes_d_k=True, ordered_dq=True), *tiles[:2]) else None
 
 
 def _tiles(problem: Problem, gpu: Gpu, gradients: Pass) -> Tiles:

@@ -50,12 +50,13 @@ def test_a_hundred_steps_with_new_arrays_seeds_and_lengths_make_one_plan(monkeyp
 
 @pytest.mark.parametrize("name", ["gpu.flash", "gpu.mma", "gpu.hopper", "gpu.hopper:atomics=1"])
 @pytest.mark.parametrize("op", ["forward", "backward"])
-def test_problems_with_one_signature_compile_the_same_programs(name, op):
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_problems_with_one_signature_compile_the_same_programs(name, op, dim):
     lengths, by_signature = (1, 16, 17, 64, 65, 128, 129, 192, 193, 256, 384, 385, 4095, 4096, 8191, 8192, 10**5), {}
     for q_len in lengths:
         for kv_len in (0, *lengths):
-            for batch, scale in ((1, 0.1), (7, 3.0), (7, -1.0)):
-                x, y = (np.broadcast_to(F16.type(0), (batch, 2, length, 64)) for length in (q_len, kv_len))
+            for batch, scale in ((1, 0.1), (7, 3.0), (7, -1.0), (300, 0.1)):
+                x, y = (np.broadcast_to(F16.type(0), (batch, 2, length, dim)) for length in (q_len, kv_len))
                 traced = check_call(x, y, y, causal=True, scale=scale).problem
                 programs = kernel_of(name, traced, op).programs(traced, card(90))
                 assert by_signature.setdefault(traced.signature(), programs) == programs

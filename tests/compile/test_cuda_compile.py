@@ -269,7 +269,7 @@ def test_a_bias_in_shared_memory_fits(dims):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (80, 256), (86, 64), (89, 128), (120, 128)])
+@pytest.mark.parametrize(("capability", "dim"), [(80, 128), (86, 64), (100, 256), (120, 64)])
 def test_the_ordered_sum_of_d_q_compiles_and_fits(capability, dim):
     gpu, traced = compilable(capability), problem(F16, dim, length=4096, causal=True)
     assert dict(kernel_of("gpu.mma", traced, "backward").programs(traced, gpu)[1].macros)["ORDERED_DQ"]
@@ -326,6 +326,14 @@ def test_kernels_with_indices_compile_and_fit(name, capability, dims, block):
     # A loader may spill a word or two, outside the consumers' loops.
     assert name != "gpu.hopper" or re.search(r" [048] bytes spill stores", forward.log)
     assert_backward_compiles(name, gpu, traced)
+
+
+@pytest.mark.parametrize(
+    ("setting", "tiles"), [("", (192, 80)), (":block_kv=128", (128, 128)), (":block_q=128", (128, 128))]
+)
+def test_one_setting_leaves_the_other_as_it_is_for_small_calls(setting, tiles):
+    traced = problem(BF16, 128, batch=64, length=4096)
+    assert kernel_of(f"gpu.hopper{setting}", traced).tiles(traced)[2:] == tiles
 
 
 def test_hopper_claims_only_its_own_architecture():

@@ -213,7 +213,7 @@ def test_many_small_heads(stage, dtype, emulated, monkeypatch):
         assert_accurate_gradients(stage, *shape.random_inputs(dtype), **VARIANTS["bias"](shape))
 
 
-@for_each(*(case("gpu.mma", F16, "backward/4_mma.cu", capability=each) for each in (86, 90)))
+@for_each(*(case("gpu.mma", F16, "backward/4_mma.cu", capability=each) for each in (80, 90)))
 @pytest.mark.parametrize("dim", [64, 128, 256])
 def test_the_ordered_sum_of_d_q(stage, dtype, emulated, dim, monkeypatch):
     monkeypatch.setattr(mma_backward, "ONE_PASS_LENGTH", 0)

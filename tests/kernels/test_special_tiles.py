@@ -10,7 +10,7 @@ from support.params import BF16, F16, on_kernels
 
 import attnkit
 from attnkit.core import problem
-from attnkit.device import launch
+from attnkit.device import cuda_runtime, launch
 from attnkit.gpu import mma_backward, order, rounding, split_kv
 from attnkit.verify.cases import OPTIONS, VARIANTS, Shape
 
@@ -108,6 +108,12 @@ def test_many_long_heads_take_three_consumers(options, monkeypatch):
         assert_accurate(HOPPER, *Shape(2, 2, 1, 450, 401, 128, 128).random_inputs(F16), **options)
 
 
+def require_room(dim):
+    require(MMA)
+    if dim > 64 and cuda_runtime.current_gpu().shared_bytes < (163 if dim <= 128 else 227) * 1024:
+        pytest.skip("this card has too little shared memory for one pass")
+
+
 class TestOrderedSumOfDq:
     @pytest.fixture
     def at_any_length(self, monkeypatch):
@@ -136,6 +142,7 @@ class TestOrderedSumOfDq:
         ids=str,
     )
     def test_shapes(self, shape, options):
+        require_room(shape.dim)
         with launching("backward/4_mma.cu", ORDERED_DQ=True):
             assert_accurate_gradients(MMA, *shape.random_inputs(F16, options.get("layout", "bhld")), **options)
 
@@ -152,6 +159,7 @@ class TestOrderedSumOfDq:
         "shape", [Shape(3, 4, 2, 4096, 4100, 64, 64), Shape(1, 1, 1, 4100, 40000, 128, 128)], ids=str
     )
     def test_more_blocks_than_the_card_holds_repeat_bit_for_bit(self, shape, causal):
+        require_room(shape.dim)
         inputs = shape.random_inputs(F16)
         with launching("backward/4_mma.cu", ORDERED_DQ=True):
             first, *others = (run_backward(MMA, *inputs, causal=causal)[0]["q"] for _ in range(3))

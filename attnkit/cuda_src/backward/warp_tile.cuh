@@ -5,6 +5,7 @@
 #include "fragments/store.cuh"
 #include "fragments/warp_tile.cuh"
 #include "ptx/pdl.cuh"
+#include "ptx/sync.cuh"
 
 // Whether the code for one pair is short enough to be repeated for each of a thread's pairs.
 constexpr bool CAN_UNROLL =
@@ -34,8 +35,8 @@ template <int Width> struct BackwardWarpTile {
         kept_bits[r] = 0;
         UNROLL for (int c = 0; c < Width / QUAD; ++c)
           if (terms.kept(p, pair(r, c), c)) kept_bits[r] |= 1u << c;
-        asm volatile("" : "+r"(kept_bits[r]));  // or the compiler would move all this back to where the bits are used
       }
+      ptx::fence_operand(kept_bits);  // or the compiler would move all this back to where the bits are used
     }
   }
 

@@ -5,8 +5,10 @@
 #pragma once
 #include "ptx/basics.cuh"
 
+namespace numpy {
+
 struct Tanh {
-  static constexpr float SMALL = 0.6f;
+  static constexpr float small_limit = 0.6f;
   bool all_small = false;    // the result is the same, from a third of the instructions
   float* largest = nullptr;  // if it is given, it collects the largest magnitude of any argument
 
@@ -20,6 +22,8 @@ struct Tanh {
     series = fmaf(series, square, -0.333325982f);
     const float if_small = fmaf(__fmul_rn(series, square), x, x);
     const float if_large = fmaf(-2.f, ptx::rcp_approx(ptx::ex2_approx(fabsf(x) * 2.88539008f) + 1), 1.f);  // 2 / ln 2
-    return all_small || fabsf(x) < SMALL ? if_small : copysignf(if_large, x);
+    return all_small || fabsf(x) < small_limit ? if_small : copysignf(if_large, x);
   }
 };
+
+}  // namespace numpy

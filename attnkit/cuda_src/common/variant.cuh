@@ -28,7 +28,7 @@ struct Plain {
   static constexpr bool changes_scores = false, score_has_tanh = false, hides_keys = false, drops_weights = false;
   static constexpr bool score_is_long = false, visible_is_long = false;  // too much code to unroll for each score
 
-  static INLINE Sum score(const Params&, Pair, Sum score, Sum bias, Tanh = {}) { return score; }
+  static INLINE Sum score(const Params&, Pair, Sum score, Sum bias, numpy::Tanh = {}) { return score; }
   static INLINE bool visible(const Params&, Pair, bool mask) { return true; }
   static INLINE Coverage coverage(const Params&, Pair first, Pair last) { return {true, true}; }
   static INLINE bool kept(const Params&, Pair) { return true; }

@@ -65,7 +65,7 @@ template <int Width> struct WarpTile {
 
  private:
   INLINE void modify_scores(Fragment<Width>& scores, float scale, const Params& p) const {
-    auto modified = [&](Tanh tanh) {
+    auto modified = [&](numpy::Tanh tanh) {
       return [&, tanh](float s, float bias, int r, int c) {
         return Variant::score(p, pair(r, c), rounded_product(scale, s), bias, tanh);
       };
@@ -73,7 +73,8 @@ template <int Width> struct WarpTile {
     if constexpr (Variant::score_has_tanh && !Variant::score_is_long) {
       float largest = 0;  // this run's results are not used, so the compiler keeps only tanh's arguments
       scores.each([&](float s, int r, int c) { modified({true, &largest})(s, inputs.bias(r, c), r, c); });
-      if (__all_sync(ALL_LANES, largest < Tanh::SMALL)) return replace_each<false>(scores, modified({true}));
+      if (__all_sync(ALL_LANES, largest < numpy::Tanh::small_limit))
+        return replace_each<false>(scores, modified({true}));
     }
     replace_each<Variant::score_is_long>(scores, modified({}));
   }

@@ -27,6 +27,15 @@ INLINE void barrier_cluster_sync() {
 // path, the async proxy.
 INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Stops the compiler from moving accesses to these registers across this point. It emits no instruction. It is needed
+// above all because the compiler does not know that a wgmma goes on using its registers after it is issued.
+template <int Count> INLINE void fence_operand(float (&registers)[Count]) {
+  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
+}
+template <int Count> INLINE void fence_operand(u32 (&registers)[Count]) {
+  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
+}
+
 // Set the registers per thread of a warpgroup. `dec` gives some back to the block, and `inc` waits until it gets more.
 template <int Registers> INLINE void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));

@@ -2,6 +2,7 @@
 // warpgroup, start it together, and carry on while the tensor cores work.
 #pragma once
 #include "ptx/basics.cuh"
+#include "ptx/sync.cuh"
 
 namespace ptx {
 
@@ -41,15 +42,6 @@ INLINE void wgmma_commit_group() { asm volatile("wgmma.commit_group.sync.aligned
 // Waits until at most the newest `Running` committed groups are unfinished.
 template <int Running> INLINE void wgmma_wait_group() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
-}
-
-// Stops the compiler from moving accesses to these registers across this point. It emits no instruction, and is needed
-// because the compiler does not know that a wgmma goes on using its registers after it is issued.
-template <int Count> INLINE void fence_operand(float (&registers)[Count]) {
-  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
-}
-template <int Count> INLINE void fence_operand(u32 (&registers)[Count]) {
-  UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 }  // namespace ptx

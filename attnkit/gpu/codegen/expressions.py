@@ -26,15 +26,16 @@ _OWN_FUNCTIONS = ("minimum", "maximum", "floor_divide", "remainder", "left_shift
 # These need care where 64-bit integers may wrap, and where floats must round just as NumPy's do.
 _CAREFUL = ("add", "subtract", "multiply")
 _PRECISE = ("log", "log2", "log10", "power")  # see common/precise.cuh
+_TANH = "numpy::Tanh tanh = {}"  # a parameter, which hides the function of that name
 _SIGNATURES = {
-    "score": "Sum score(const Params& p, Pair at, Sum score, Sum bias, Tanh tanh = {})",
+    "score": f"Sum score(const Params& p, Pair at, Sum score, Sum bias, {_TANH})",
     "visible": "bool visible(const Params& p, Pair at, bool mask)",
     "coverage": "Coverage coverage(const Params& p, Pair at, Pair last)",
     "kept": "bool kept(const Params& p, Pair at)",
     "dropout_row": "DropoutRow dropout_row(const Params& p, Pair at)",
     "kept_in_row": "bool kept_in_row(const Params& p, Pair at, DropoutRow row)",
-    "slope": "DualScore dual_score(const Params& p, Pair at, Sum score, Sum bias, Tanh tanh = {})",
-    "partials": "void partials(const Params& p, Pair at, Sum score, Sum bias, Partial* of_each_read, Tanh tanh = {})",
+    "slope": f"DualScore dual_score(const Params& p, Pair at, Sum score, Sum bias, {_TANH})",
+    "partials": f"void partials(const Params& p, Pair at, Sum score, Sum bias, Partial* of_each_read, {_TANH})",
 }
 _FLAGS = {"score": "changes_scores", "visible": "hides_keys", "kept": "drops_weights"}
 _LONGEST_UNROLLED, _PARAM_READ_LENGTH = 24, 12
