@@ -253,6 +253,11 @@ def test_dropouts_row_words_fit_beside_the_largest_tiles(dims):
     assert_backward_compiles("gpu.hopper", card(90), problem(BF16, *dims, dropout=0.1, seed=0))
 
 
+@pytest.mark.slow
+def test_alibi_spills_no_more_going_backward():
+    assert assert_backward_compiles("gpu.hopper", card(90), problem(BF16, 128, causal=True, alibi_slopes=[0.1])) <= 48
+
+
 def test_hoppers_backward_tiles_at_dim_256_fill_shared_memory_to_the_last_kilobyte():
     """A few bytes more in the budget would make them 48 rows, and the pass 15% slower."""
     traced = problem(BF16, 256)

@@ -122,7 +122,8 @@ def test_decoding_from_a_new_thread_sees_what_was_queued_before(cupy):
 
 @every_gpu_stage
 def test_new_lengths_and_batches_do_not_compile(stage, dtype):
-    for shape in (SHAPE, SHAPE._replace(q_len=2), SHAPE._replace(q_len=100)):
+    many_rows = Shape(1, 8, 1, 16, 3000, 64, 64)  # for each key head, which `gpu.hopper` decodes with another kernel
+    for shape in (SHAPE, SHAPE._replace(q_len=2), SHAPE._replace(q_len=100), many_rows):
         run(stage, *shape.random_inputs(dtype))
     compiled = cuda_compiler.build.cache_info().misses
     for shape in (Shape(1, 1, 1, 1, 1, 64, 64), Shape(7, 2, 1, 1000, 17, 64, 64), Shape(9, 7, 1, 16, 5000, 64, 64)):

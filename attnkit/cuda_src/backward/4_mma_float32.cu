@@ -111,7 +111,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void mma_backward(
     const Params p, const Backward b, const Order order) {
   Shared& shared = shared_memory<Shared>();
   WorkItem item = order.item<BLOCK_RESIDENT, RESIDENT>(p, blockIdx.x);
-  const int warp = warp_index(), first_row = 16 * (warp % ROW_WARPS), top = item.begin(RESIDENT) + first_row;
+  const int warp = warp_index(), first_row = 16 * (SLICES > 1 ? warp % ROW_WARPS : warp);
+  const int top = item.begin(RESIDENT) + first_row;
 
   auto start_loading_step = [&](int stage, Step step) {
     WorkItem step_item = item;

@@ -188,7 +188,7 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       const StepInfo& info = steps.wait();
       info.step.enter(p, item);
       last = info.step.block.last;
-      BackwardWarpTile<BLOCK_STREAMED> warp_tile(p, item, top, info.step.block, bias_prefetcher);
+      BackwardWarpTile<BLOCK_STREAMED, true> warp_tile(p, item, top, info.step.block, bias_prefetcher);
       warp_tile.hash_ahead(p, info.terms);
       finish_products<MAKES_D_QK>(weights);
       qk.advance(), ov.advance();

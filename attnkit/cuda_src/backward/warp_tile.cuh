@@ -11,12 +11,17 @@
 constexpr bool CAN_UNROLL =
     !Variant::score_is_long && !(PARAM_READS && (Derivative::partials_are_long || GATHERS_KEYS));
 
-template <int Width> struct BackwardWarpTile {
+// `IsAsync` says that the kernel's products are asynchronous, and that it calls `hash_ahead` while they run.
+template <int Width, bool IsAsync = false> struct BackwardWarpTile {
+  // To pack dropout's decisions as bits costs more than it hides if the products are short, or in the dQ pass, which
+  // uses each only once.
+  static constexpr bool HASHES_AHEAD =
+      IsAsync && Variant::drops_weights && CAN_UNROLL && STREAMED == QUERIES && DIM > 64;
+
   const WorkItem* item;
   int top;
   Block block;
   PairInputs<Width, STREAMED> inputs;
-  bool is_hashed = false;
   u32 kept_bits[2];
 
   BackwardWarpTile() = default;
@@ -26,11 +31,9 @@ template <int Width> struct BackwardWarpTile {
     if (CAN_UNROLL) inputs.fetch(p, item, top, block, prefetcher);
   }
 
-  // Dropout's hash needs no score, so the dKV pass can have it done while asynchronous products run. To pack the
-  // decisions as bits costs more than that hides if the products are short, or in the dQ pass, which uses each once.
+  // Dropout's hash needs no score, so it can be done before they are ready.
   INLINE void hash_ahead(const Params& p, const StreamedTerms<Width>& terms) {
-    if constexpr (Variant::drops_weights && CAN_UNROLL && STREAMED == QUERIES && DIM > 64) {
-      is_hashed = true;
+    if constexpr (HASHES_AHEAD) {
       UNROLL for (int r = 0; r < 2; ++r) {
         kept_bits[r] = 0;
         UNROLL for (int c = 0; c < Width / QUAD; ++c)
@@ -86,7 +89,8 @@ template <int Width> struct BackwardWarpTile {
   }
 
   template <class Terms> INLINE bool kept(const Params& p, const Terms& terms, int r, int c) const {
-    return is_hashed ? kept_bits[r] >> c & 1 : terms.kept(p, pair(r, c), c);
+    if constexpr (HASHES_AHEAD) return kept_bits[r] >> c & 1;
+    else return terms.kept(p, pair(r, c), c);
   }
 
   // The fast path, which stays in registers.
