@@ -15,6 +15,7 @@ struct Order {
 
   // The item that starts `index`th. Heads go a section at a time. Within a section the last queries or the first keys
   // go first: under a causal mask they have the most work, and the short items that remain even out the finish.
+  // backward/ordered_dq.cuh relies on that order of the keys.
   template <int Size, Axis Along = QUERIES> INLINE WorkItem item(const Params& p, u32 index) const {
 #if GATHERS_KEYS  // lists are about equally long
     return tile_of(p, (first_item + index) / tiles, (first_item + index) % tiles, Size);
