@@ -254,8 +254,11 @@ def test_dropouts_row_words_fit_beside_the_largest_tiles(dims):
 
 
 @pytest.mark.slow
-def test_alibi_spills_no_more_going_backward():
-    assert assert_backward_compiles("gpu.hopper", card(90), problem(BF16, 128, causal=True, alibi_slopes=[0.1])) <= 48
+def test_the_pass_for_d_k_spills_no_more_with_alibi():
+    slopes = attnkit.table(np.ones(1, F32))
+    traced = problem(BF16, 128, causal=True, score_mod=lambda s, b, h, i, j: s - slopes[h] * abs(i - j))
+    for_d_k = kernel_of("gpu.hopper", traced, "backward").programs(traced, card(90))[-1]
+    assert int(re.search(r"(\d+) bytes spill stores", cuda_compiler.build(for_d_k).log)[1]) <= 48
 
 
 def test_hoppers_backward_tiles_at_dim_256_fill_shared_memory_to_the_last_kilobyte():
