@@ -122,7 +122,7 @@ def _verify(everything: list[Result], console: Console) -> int:
     checked = [result for result in everything if result.checked and not result.skipped]
     wrong = [result for result in checked if result.wrong]
     for result in wrong:
-        allowed = f"error {result.error:.1e}, allowed {result.allowed_error:.1e}"
+        allowed = f"error {result.in_words(result.error)}, allowed {result.in_words(result.allowed_error)}"
         console.print(f"WRONG: {result.name} on {', '.join(result.facts)}: {allowed}", style="bold red")
     right, skipped = len(checked) - len(wrong), len(everything) - len(checked)
     console.print(f"{right} of {len(checked)} results meet the accuracy rule; {skipped} skipped or unchecked.")

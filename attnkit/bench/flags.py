@@ -67,7 +67,8 @@ def parser() -> argparse.ArgumentParser:
     flag("decode", "run fixed shapes with one query and a long cache on the top stages", action="store_true")
     flag("device", "(default: all that are here)", choices=("cpu", "gpu", "all"))
     flag("stages", "such as numpy gpu.flash:block_q=64 mine.cu mine.py:f (default: all)", nargs="+", metavar="NAME")
-    flag("rivals", "also time these, through your own PyTorch (no name: all)", nargs="*", choices=rivals.DEVICES)
+    every_rival = rivals.DEVICES | rivals.IN_8_BITS
+    flag("rivals", "also time these, through your own PyTorch (no name: all exact)", nargs="*", choices=every_rival)
     flag("threads", "for cpu.parallel and torch (default: all cores)", type=positive)
     flag("sustained", "time half-second rounds with no rests, at the card's power limit", action="store_true")
     flag("num_runs", "rounds to take the median of (default: 5)", type=positive)

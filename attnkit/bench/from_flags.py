@@ -26,6 +26,8 @@ def plan(flags: argparse.Namespace) -> Sweep:
         raise ValueError(f"--grid {flags.grid} does not run on --device {flags.device}")
     devices = planning.choose_devices(of_grid or flags.device, impls)
     names = [] if impls else _default_names(devices, flags.grid or flags.decode)
+    if flags.grid == "fp8" and not impls:
+        names.append("gpu.fp8")
     if flags.rivals is not None:
         names += flags.rivals or [name for name, device in rivals.DEVICES.items() if device in devices]
     impls += [implementations.named(name, flags.threads) for name in names]

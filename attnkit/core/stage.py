@@ -26,6 +26,7 @@ class Stage(ABC):
     device: ClassVar[str]
     idea: ClassVar[str]
     is_custom: ClassVar[bool] = False  # a user's, which never hands over to the decoding kernels
+    is_approximate: ClassVar[bool] = False  # it has an accuracy rule of its own, and runs only if it is named
 
     def __post_init__(self) -> None:
         for name, value in self.settings.items():

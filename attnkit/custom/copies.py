@@ -27,6 +27,7 @@ _FILES = {
     "gpu.flash": "3_flash.cu",
     "gpu.mma": "4_mma.cu",
     "gpu.hopper": "5_hopper.cu",
+    "gpu.fp8": "6_fp8.cu",
 }
 
 

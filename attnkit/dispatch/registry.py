@@ -9,7 +9,7 @@ from attnkit.core.stage import Stage
 from attnkit.cpu.stages import CpuBlocked, CpuNaive, CpuParallel, CpuSimd
 from attnkit.device import cuda_runtime
 from attnkit.dispatch import tuning
-from attnkit.gpu.stages import GpuFlash, GpuHopper, GpuMma, GpuNaive, GpuStage, GpuTiled
+from attnkit.gpu.stages import GpuFlash, GpuFp8, GpuHopper, GpuMma, GpuNaive, GpuStage, GpuTiled
 from attnkit.utils.errors import UnsupportedError
 
 # Slowest first on each device.
@@ -25,6 +25,7 @@ LADDER: dict[str, Stage] = {
         GpuFlash(),
         GpuMma(),
         GpuHopper(),
+        GpuFp8(),
     )
 }
 
@@ -67,7 +68,8 @@ def read_settings(name: str, spelled: str) -> dict[str, int]:
 
 
 def fastest_first(device: str) -> list[Stage]:
-    return [rung for rung in reversed(LADDER.values()) if rung.device == device]
+    """The rungs that a call may get without naming one."""
+    return [rung for rung in reversed(LADDER.values()) if rung.device == device and not rung.is_approximate]
 
 
 def top(device: str) -> Stage:

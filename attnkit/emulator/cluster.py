@@ -9,6 +9,7 @@ import numpy as np
 import attnkit.emulator.instructions.copies
 import attnkit.emulator.instructions.system
 import attnkit.emulator.instructions.tensor_cores
+import attnkit.emulator.instructions.tensor_cores_8_bit
 import attnkit.emulator.instructions.wmma  # noqa: F401
 from attnkit.emulator import faults, memory
 from attnkit.emulator.instructions import barriers

@@ -43,7 +43,7 @@ class Forward(GpuKernel):
     block_kv: int | None = None
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        reason = super().why_unsupported(problem) or _why_not_listed(problem)
+        reason = super().why_unsupported(problem) or why_not_listed(problem)
         if reason or not (self.block_q or self.block_kv):
             return reason or _why_too_short(self, problem)
         tiles = self.tiles(problem)
@@ -89,7 +89,7 @@ class Forward(GpuKernel):
             wide_stores=alignment.out == WIDEST,
             fold_scale=problem.has_ordinary_scale,
         )
-        return [self.function(program, "hopper_forward", block_threads(tiles.block_q), _has_pdl(problem))]
+        return [self.function(program, "hopper_forward", block_threads(tiles.block_q), has_pdl(problem))]
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:
         macros = functions[0].macros
@@ -97,11 +97,8 @@ class Forward(GpuKernel):
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (forward,), (scheduler, kv_rows) = functions, grid
-        q_map = k_map = v_map = NO_TENSOR_MAP
-        if "TmaLoader" in forward.macros["LOADER"]:
-            q_map = arguments.q.tensor_map(_CONSUMER_ROWS)
-            k_map, v_map = arguments.k.tensor_map(kv_rows), arguments.v.tensor_map(kv_rows)
-        scheduler.launch(forward, p=arguments.p, q_map=q_map, k_map=k_map, v_map=v_map)
+        q_map = arguments.q.tensor_map(_CONSUMER_ROWS) if _uses_tma(forward) else NO_TENSOR_MAP
+        scheduler.launch(forward, p=arguments.p, q_map=q_map, **kv_maps(forward, arguments, kv_rows))
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class Backward(TensorCoreBackward):
     atomics: bool = False
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        reason = super().why_unsupported(problem) or _why_not_listed(problem, with_keys_resident=True)
+        reason = super().why_unsupported(problem) or why_not_listed(problem, with_keys_resident=True)
         return reason or _why_too_short(self, problem)
 
     def passes(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Pass]:
@@ -141,7 +138,7 @@ class Backward(TensorCoreBackward):
             **tiles,
             loader="TmaLoader" if alignment.suits_tma else f"WarpLoader<{alignment.inputs}>",
         )
-        return self.function(program, "hopper_backward", block_threads(tiles["block_resident"]), _has_pdl(problem))
+        return self.function(program, "hopper_backward", block_threads(tiles["block_resident"]), has_pdl(problem))
 
     def work_of(self, function: Function, gpu: Gpu, problem: Problem) -> Any:
         return Scheduler(super().work_of(function, gpu, problem), gpu)
@@ -156,7 +153,7 @@ class Backward(TensorCoreBackward):
         work.launch(function, p=arguments.p, b=b, q_map=q_map, k_map=k_map, v_map=v_map, d_out_map=d_out_map)
 
 
-def _why_not_listed(problem: Problem, with_keys_resident: bool = False) -> str | None:
+def why_not_listed(problem: Problem, with_keys_resident: bool = False) -> str | None:
     """The two consumers share one list, so a block of `indices` must have the rows of both."""
     queries, keys = problem.index_block or (0, 0)
     if tiling.gathers_keys(problem) or queries % 128 or (with_keys_resident and keys % 128):
@@ -185,7 +182,7 @@ def can_use_tma(problem: Problem, alignment: Alignment) -> bool:
     return alignment.suits_tma and problem.page_size % _SWIZZLE_ROWS == 0
 
 
-def _has_pdl(problem: Problem) -> bool:
+def has_pdl(problem: Problem) -> bool:
     """With PDL the compiler may move a read of a variant's tables ahead of the wait for the kernel that wrote them."""
     return problem.variant is None and not problem.index_block
 
@@ -195,6 +192,17 @@ def loader(problem: Problem, alignment: Alignment, block_kv: int) -> str:
     if not can_use_tma(problem, alignment):
         return f"GatherLoader<{alignment.inputs},{problem.page_size}>"
     return f"PagedTmaLoader<{problem.page_size},{box_rows(problem, block_kv)}>" if problem.page_size else "TmaLoader"
+
+
+def _uses_tma(function: Function) -> bool:
+    return "TmaLoader" in function.macros["LOADER"]
+
+
+def kv_maps(function: Function, arguments: Arguments, rows: int) -> dict[str, Any]:
+    """The tensor maps that its `loader` takes, for boxes of that many rows."""
+    if not _uses_tma(function):
+        return {"k_map": NO_TENSOR_MAP, "v_map": NO_TENSOR_MAP}
+    return {"k_map": arguments.k.tensor_map(rows), "v_map": arguments.v.tensor_map(rows)}
 
 
 def _prefetches_bias(problem: Problem, tiles: Tiles) -> bool:

@@ -10,7 +10,7 @@ from attnkit.device.formats import TENSOR_CORE_DTYPES
 from attnkit.device.launch import Function
 from attnkit.gpu import decode, hopper, split_kv
 from attnkit.gpu.abi.params import Arguments
-from attnkit.gpu.abi.tensors import NO_TENSOR_MAP, WIDEST, Alignment
+from attnkit.gpu.abi.tensors import WIDEST, Alignment
 from attnkit.gpu.codegen import wgmma
 from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import round_up
@@ -65,7 +65,4 @@ class Decode(decode.Decode):
         )
 
     def further_arguments(self, function: Function, problem: Problem, arguments: Arguments) -> dict[str, Any]:
-        if "TmaLoader" not in function.macros["LOADER"]:
-            return {"k_map": NO_TENSOR_MAP, "v_map": NO_TENSOR_MAP}
-        rows = hopper.box_rows(problem, function.macros["BLOCK_KV"])
-        return {"k_map": arguments.k.tensor_map(rows), "v_map": arguments.v.tensor_map(rows)}
+        return hopper.kv_maps(function, arguments, hopper.box_rows(problem, function.macros["BLOCK_KV"]))

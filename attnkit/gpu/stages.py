@@ -9,6 +9,7 @@ from attnkit.device import cuda_runtime
 from attnkit.gpu import (
     decode,
     flash,
+    fp8,
     hopper,
     hopper_decode,
     hopper_wide,
@@ -109,3 +110,17 @@ class GpuHopper(GpuStage):
         for_caches = hopper_decode.Decode(), decode.Mma(), Dequantized(forward)
         # Short sequences, and small blocks of `indices`, have too few rows for `wgmma`.
         return [forward, backward, mma_backward.Backward(), *self.unless_tiled(*for_caches, mma.Forward(), *wide)]
+
+
+@dataclass(frozen=True)
+class GpuFp8(GpuStage):
+    name = "gpu.fp8"
+    idea = "8-bit tensor cores, with two-level accumulation"
+    is_approximate = True
+
+    why_not_on = GpuHopper.why_not_on
+
+    def kernels(self) -> list[Kernel]:
+        # Decoding and gathered keys use each key so few times that quantizing it would not pay. They stay in 16 bits.
+        in_16_bits = hopper_decode.Decode(), decode.Mma(), mma.Forward()
+        return [fp8.Forward(), Dequantized(fp8.Forward()), *in_16_bits]

@@ -32,7 +32,7 @@ class Verdict(NamedTuple):
 
 class Expected(NamedTuple):
     values: np.ndarray
-    allowed: float
+    allowed: float  # for each element
 
     def judge(self, result: Array) -> Verdict:
         if result.shape != self.values.shape:

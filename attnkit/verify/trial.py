@@ -21,8 +21,8 @@ from attnkit.device.formats import DTYPES
 from attnkit.dispatch import plans, registry
 from attnkit.utils.errors import CompileError, KernelError, UnsupportedError
 from attnkit.verify import accuracy, gradients, locating
-from attnkit.verify.accuracy import Expected
 from attnkit.verify.matrix import UNEVEN_WARPS, Case, is_emulated
+from attnkit.verify.rules import Expected, rule
 
 _RUNS = 3
 _BAND_ROWS = 256  # a tile's overhang
@@ -132,9 +132,8 @@ def _faults(stage: Stage, case: Case, has_bands: bool) -> Iterator[str]:
         if outside or changed.any():
             yield f"it writes to its input {name}" + (f", {outside}" if outside else "")
     tiles = {} if case.backward else plan.configuration(problem, operands)  # a backward pass has tiles of its own
-    expected = (
-        gradients.expect(d_out, *inputs, **options).values() if case.backward else accuracy.expect(*inputs, **options)
-    )
+    expect = rule(stage.is_approximate).expect
+    expected = gradients.expect(d_out, *inputs, **options).values() if case.backward else expect(*inputs, **options)
     faults = [
         fault
         for name, wanted in zip(outputs, expected, strict=False)
@@ -158,9 +157,12 @@ def _judge(name: str, runs: list[Any], expected: Expected, layout: str, tiles: M
         yield f"{name} changes from run to run {where(differs)}"
     errors = np.where(written, accuracy.errors(values, expected.values), 0)
     if (wrong := ~(errors <= expected.allowed)).any():
-        worst = np.unravel_index(errors.argmax(), errors.shape)  # the first NaN, if there is one
+        worst = np.unravel_index(np.where(wrong, errors, 0).argmax(), errors.shape)  # the first NaN, if there is one
         found = f"{float(values[worst]):.6g} for {expected.values[worst]:.6g}"
-        yield f"{name} is wrong {where(wrong)}. The worst is {found}, and the rule allows {expected.allowed:.1e}"
+        allowed = np.broadcast_to(expected.allowed, errors.shape)[worst]
+        yield f"{name} is wrong {where(wrong)}. The worst is {found}, and the rule allows {allowed:.1e}"
+    elif written.all() and not (verdict := expected.judge(values)).passed:
+        yield f"{name} has a relative RMS error of {verdict.error:.1%}, and the rule allows {verdict.allowed:.1%}"
 
 
 def _bits(values: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ LAYERS = [
     {"common"},
     {"fragments"},
     {"flash", "mma", "hopper"},
-    {"wide"},
+    {"wide", "fp8"},
     {"forward", "backward", "decode", "cache", "layers", "tools"},
     {"sparse"},
     {"attnkit.cuh"},

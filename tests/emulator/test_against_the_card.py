@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from support.asserts import require
+from support.asserts import expect, require
 from support.inputs import host, normal_like, on
 from support.params import every_gpu_stage
 
 import attnkit
 from attnkit import lab
 from attnkit.device import cuda_runtime
-from attnkit.verify import accuracy, gradients
+from attnkit.verify import gradients
 from attnkit.verify.cases import Shape
 
 
@@ -29,9 +29,9 @@ def test_they_agree_within_the_accuracy_rule(stage, dtype):
     real = [host(x) for x in results(*on("gpu", *inputs, d_out))]
     with lab.emulator(cuda_runtime.current_gpu().capability):
         emulated = results(*inputs, d_out)
-    expected = [*accuracy.expect(*inputs, causal=True), *gradients.expect(d_out, *inputs, causal=True).values()]
+    expected = [*expect(stage, *inputs, causal=True), *gradients.expect(d_out, *inputs, causal=True).values()]
     for ours, theirs, rule in zip(emulated, real, expected, strict=False):
-        assert np.abs(ours.astype(float) - theirs.astype(float)).max() <= rule.allowed
+        assert (np.abs(ours.astype(float) - theirs.astype(float)) <= rule.allowed).all()
 
 
 @pytest.mark.gpu

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from support.asserts import assert_same_bits, require, run, run_backward
 from support.inputs import VIEWS, host, on
-from support.params import BACKWARD_KERNELS, F16, F32, every_gpu_stage, on_kernels
+from support.params import BACKWARD_KERNELS, F16, F32, TENSOR_CORE_STAGES, every_gpu_stage, on_kernels
 
 import attnkit
 from attnkit.device import cuda_runtime
 from attnkit.verify.cases import Shape
 
 pytestmark = pytest.mark.gpu
-every_fast_stage = on_kernels(("gpu.flash", F32), ("gpu.mma", F32), ("gpu.mma", F16), ("gpu.hopper", F16))
+every_fast_stage = on_kernels(("gpu.flash", F32), ("gpu.mma", F32), *((name, F16) for name in TENSOR_CORE_STAGES))
 
 
 def on_gpu(**options):

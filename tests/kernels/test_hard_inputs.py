@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from support.asserts import assert_accurate, assert_meets, assert_same_bits, require, run
+from support.asserts import assert_accurate, assert_meets, assert_same_bits, expect, require, run
 from support.inputs import VIEWS, host, on
 from support.params import BF16, F32, TENSOR_CORE_STAGES, every_stage, every_stage_and_dtype, stage_dtype_params
 
@@ -14,7 +14,6 @@ from attnkit.arguments.call import check_call
 from attnkit.device import arrays
 from attnkit.device.formats import acc_dtype
 from attnkit.dispatch import plans
-from attnkit.verify import accuracy
 from attnkit.verify.cases import Shape
 
 RAGGED = Shape(2, 4, 2, 150, 210, 64, 64)
@@ -87,12 +86,18 @@ def test_scores_near_1e11(stage, dtype, sign, causal):
     out, lse = run(stage, q, k, v, **options)
     truth, true_lse = attnkit.reference.attention(q, k, v, return_lse=True, **options)
     assert np.abs(true_lse).max() > 1e10
+    if stage.is_approximate:  # v has 8 bits: half a step of rounding, and half a step of error feedback
+        np.testing.assert_allclose(out.astype(np.float64), truth, rtol=0.13, atol=1e-4)
+        np.testing.assert_allclose(lse, true_lse, atol=1e-3 * np.abs(true_lse).max())
+        return
     split = stage.name == "gpu.mma" and dtype == F32  # two float16 parts hold all but the last bit of v
     np.testing.assert_allclose(out.astype(np.float64), truth, rtol=np.finfo(F32).eps * split)
     np.testing.assert_allclose(lse, true_lse, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("stage", "dtype"), stage_dtype_params(dtypes=[F32, BF16]))
+@pytest.mark.parametrize(  # test_fp8.py has that stage's range
+    ("stage", "dtype"), [x for x in stage_dtype_params(dtypes=[F32, BF16]) if not x.values[0].is_approximate]
+)
 @pytest.mark.parametrize(
     ("q_size", "k_size", "scale"),
     [(1e19, 1e19, 1), (1e19, 1e19, -1), (1e30, 1e-20, 1e10), (1e20, 1e20, 0.01), (1e30, 1e30, 1e-30)],
@@ -174,7 +179,7 @@ def test_nothing_is_written_outside_out(stage, dtype, v_dim):
     inside = np.s_[:, :, 200:350, 8 : 8 + v_dim]
     attnkit.attention(*on(stage.device, *inputs), stage=stage, out=frame[inside])
     frame = host(frame)
-    assert_meets(accuracy.expect(*inputs), [frame[inside]])
+    assert_meets(expect(stage, *inputs), [frame[inside]])
     frame[inside] = 7
     assert (frame == 7).all()
 
@@ -287,4 +292,4 @@ def test_partial_results_merge_through_row_max_and_row_sum(stage, dtype):
     outs, maxima, sums = map(np.stack, zip(*parts, strict=True))
     shares = sums * np.exp(maxima - maxima.max(0))
     merged = (outs * shares[..., None]).sum(0) / shares.sum(0)[..., None]
-    assert_meets(accuracy.expect(*inputs, causal=True), [merged, maxima.max(0) + np.log(shares.sum(0))])
+    assert_meets(expect(stage, *inputs, causal=True), [merged, maxima.max(0) + np.log(shares.sum(0))])

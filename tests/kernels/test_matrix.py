@@ -9,15 +9,15 @@ from support.asserts import assert_accurate, assert_meets, require, run
 from support.params import F16, F32, TENSOR_CORE_STAGES, every_stage, every_stage_and_dtype
 
 import attnkit
-from attnkit.verify import accuracy
 from attnkit.verify.cases import OPTIONS, SHAPES, Shape
+from attnkit.verify.rules import rule
 
 
 @functools.lru_cache(maxsize=8)
-def case(shape, option, dtype):
+def case(shape, option, dtype, is_approximate):
     options = OPTIONS[option](shape)
     inputs = shape.random_inputs(dtype, options.get("layout", "bhld"))
-    return inputs, options, accuracy.expect(*inputs, **options)
+    return inputs, options, rule(is_approximate).expect(*inputs, **options)
 
 
 @every_stage_and_dtype
@@ -25,9 +25,10 @@ def case(shape, option, dtype):
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_matrix(stage, dtype, shape, option):
     require(stage)
-    inputs, options, expected = case(shape, option, dtype)
-    if stage.name in TENSOR_CORE_STAGES and dtype == F32 and shape.dim > 256:
-        with pytest.raises(attnkit.UnsupportedError, match=r"up to 256.*Stages that can: gpu\.flash"):
+    inputs, options, expected = case(shape, option, dtype, stage.is_approximate)
+    if shape.dim > 256 and (stage.is_approximate or (stage.name in TENSOR_CORE_STAGES and dtype == F32)):
+        able = "hopper" if stage.is_approximate else "flash"
+        with pytest.raises(attnkit.UnsupportedError, match=rf"up to 256.*Stages that can: gpu\.{able}"):
             run(stage, *inputs, **options)
     else:
         assert_meets(expected, run(stage, *inputs, **options))

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
-from support.asserts import assert_meets, assert_same_bits, run
+from support.asserts import assert_meets, assert_same_bits, expect, run
 from support.inputs import on, paged
 from support.params import BF16, F16, F32, every_variant_kernel, on_kernels
 
 import attnkit
-from attnkit.verify import accuracy
 from attnkit.verify.cases import VARIANTS, Shape
 
 LENGTHS = [300, 0, 129, 512]
@@ -21,12 +20,12 @@ def test_any_page_size_gives_the_bits_of_plain_arrays(stage, dtype, page_size, q
     *pools, table = paged(k, v, LENGTHS, page_size)
     options = {"causal": True, "kv_lengths": LENGTHS, "deterministic": True}
     results = run(stage, q, *pools, page_table=table, **options)
-    assert_meets(accuracy.expect(q, k, v, **options), results)
+    assert_meets(expect(stage, q, k, v, **options), results)
     for found, wanted in zip(results, run(stage, q, k, v, **options), strict=True):
         assert_same_bits(found, wanted)
 
 
-@on_kernels(("cpu.simd", F16), ("cpu.parallel", BF16), ("gpu.flash", F16), ("gpu.mma", F16), ("gpu.hopper", F16))
+@on_kernels(("cpu.simd", F16), ("cpu.parallel", BF16), *((f"gpu.{x}", F16) for x in ("flash", "mma", "hopper", "fp8")))
 @pytest.mark.parametrize("dims", [(128, 128), (256, 256), (33, 7)], ids=str)
 def test_a_packed_mix_of_decoding_and_long_queries(stage, dtype, dims):
     cu_seqlens = [0, 1, 3, 132, 148]
@@ -38,7 +37,7 @@ def test_a_packed_mix_of_decoding_and_long_queries(stage, dtype, dims):
     out, lse = run(stage, *swapped, **options)
     for b, length in enumerate(LENGTHS):
         rows = slice(cu_seqlens[b], cu_seqlens[b + 1])
-        expected = accuracy.expect(q[0, :, rows], k[b, :, :length], v[b, :, :length], causal=True)
+        expected = expect(stage, q[0, :, rows], k[b, :, :length], v[b, :, :length], causal=True)
         assert_meets(expected, (out[rows].swapaxes(0, 1), lse[:, rows]))
     assert (out[148:] == 0).all()
 
@@ -49,7 +48,7 @@ def test_every_option_at_once(stage, dtype):
     q, k, v = shape.random_inputs(dtype)
     options = VARIANTS["everything"](shape)
     *pools, table = paged(k, v, options["kv_lengths"], 32)
-    expected = accuracy.expect(q, k, v, **options)
+    expected = expect(stage, q, k, v, **options)
     assert_meets(expected, run(stage, q, *pools, page_table=table, **options))
     assert np.array_equal(attnkit.reference.attention(q, *pools, page_table=table, **options), expected[0].values)
 

@@ -4,14 +4,13 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.asserts import assert_accurate, assert_meets, assert_same_bits, require, run
+from support.asserts import assert_accurate, assert_meets, assert_same_bits, expect, require, run
 from support.inputs import host, on, random_call
 from support.params import BF16, F16, F32, F64, every_variant_kernel, stage_dtype_params
 
 import attnkit
 from attnkit import gallery
 from attnkit.dispatch import registry
-from attnkit.verify import accuracy
 from attnkit.verify.cases import VARIANTS, Shape
 
 SHAPE = Shape(2, 4, 2, 270, 390, 64, 64)
@@ -75,8 +74,8 @@ def test_a_bias_of_the_lowest_float32_gives_the_mean(stage, dtype):
     bias = np.zeros((70, 300), F32)
     bias[:, :150] = bias[5] = np.finfo(F32).min
     out, _ = run(stage, q, k, v, bias=bias)
-    assert accuracy.expect(0 * q[..., 5:6, :], k, v)[0].judge(out[..., 5:6, :]).passed
-    assert accuracy.expect(q[..., 6:, :], k[..., 150:, :], v[..., 150:, :])[0].judge(out[..., 6:, :]).passed
+    assert expect(stage, 0 * q[..., 5:6, :], k, v)[0].judge(out[..., 5:6, :]).passed
+    assert expect(stage, q[..., 6:, :], k[..., 150:, :], v[..., 150:, :])[0].judge(out[..., 6:, :]).passed
 
 
 @every_variant_kernel
@@ -129,7 +128,7 @@ def test_hidden_tiles_are_never_read(stage, dtype, size):
     q, k, v = Shape(1, 40, 1, 130, 20_000, 64, 64).random_inputs(dtype)
     ids = np.ones(20_000, int)
     ids[:size] = ids[9000 : 9000 + size] = ids[-400:] = 0
-    expected = accuracy.expect(q[:, :1], k, v, mask_mod=gallery.documents(ids))
+    expected = expect(stage, q[:, :1], k, v, mask_mod=gallery.documents(ids))
     v[:, :, size + 400 : 8600] = v[:, :, 9400 + size : -800] = np.nan
     out, lse = run(stage, q, k, v, mask_mod=gallery.documents(ids))
     assert_meets(expected, (out[:, :1], lse[:, :1]))
@@ -170,7 +169,7 @@ def test_dropout_keeps_the_set_of_the_reference(stage, dtype):
     inputs = uniform(dtype, 2, 130, 64)
     out, lse = run(stage, *inputs, **options)
     assert np.array_equal(out != 0, attnkit.reference.attention(*inputs, **options) != 0)
-    assert_meets(accuracy.expect(*inputs, causal=True)[1:], [lse])
+    assert_meets(expect(stage, *inputs, causal=True)[1:], [lse])
 
 
 def kept_set(seed, dropout=0.25):

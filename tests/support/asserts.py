@@ -6,7 +6,8 @@ import pytest
 import attnkit
 from attnkit.arguments.call import check_call
 from attnkit.variants import promotion, tape
-from attnkit.verify import accuracy, gradients
+from attnkit.verify import gradients
+from attnkit.verify.rules import rule
 from support.inputs import host, normal_like, on
 
 
@@ -30,9 +31,14 @@ def assert_meets(expected, results):
         assert verdict.passed, f"{what}: {verdict}"
 
 
+def expect(stage, q, k, v, **options):
+    """By the stage's own accuracy rule."""
+    return rule(stage.is_approximate).expect(q, k, v, **options)
+
+
 def assert_accurate(stage, q, k, v, **options):
     results = run(stage, q, k, v, **options)
-    assert_meets(accuracy.expect(*on(stage.device, q, k, v), **options), results)
+    assert_meets(expect(stage, *on(stage.device, q, k, v), **options), results)
     return results
 
 

@@ -11,7 +11,7 @@ from attnkit.dispatch import registry
 
 F64, F32, F16, BF16 = DTYPES.values()
 # The stages that do not take every dtype, with those that they do. float32 stops at dim 256 there.
-TENSOR_CORE_STAGES = {"gpu.mma": (F32, F16, BF16), "gpu.hopper": (F16, BF16)}
+TENSOR_CORE_STAGES = {"gpu.mma": (F32, F16, BF16), "gpu.hopper": (F16, BF16), "gpu.fp8": (F16, BF16)}
 # The most shared memory that a block may have, in KB, by compute capability.
 SHARED_KB = {70: 96, 75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 needs_nvrtc = pytest.mark.skipif(sys.platform == "darwin", reason="there is no NVRTC for macOS")
@@ -46,7 +46,7 @@ def on_kernels(*kernels):
 
 # Each kernel that takes variants, with the dtype that it is tested in.
 every_variant_kernel = on_kernels(
-    ("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.mma", F32), ("gpu.mma", BF16), ("gpu.hopper", BF16)
+    *((name, F32) for name in ("cpu.parallel", "gpu.flash", "gpu.mma")), *((name, BF16) for name in TENSOR_CORE_STAGES)
 )
 # The accuracy rule is eight times as sharp in float16 as in bfloat16.
 BACKWARD_KERNELS = ("cpu.parallel", F32), ("gpu.flash", F32), ("gpu.mma", F32), ("gpu.mma", F16), ("gpu.hopper", F16)

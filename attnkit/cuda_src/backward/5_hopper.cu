@@ -15,6 +15,7 @@
 #include "hopper/products.cuh"
 #include "hopper/scheduler.cuh"
 #include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 
 using Loader = LOADER;
 constexpr int CONSUMERS = BLOCK_RESIDENT / WARPGROUP_ROWS, CONSUMER_WARPS = 4 * CONSUMERS;

@@ -3,7 +3,7 @@
 // d_q sums over keys, and d_k and d_v sum over queries. So in the dQ pass a block keeps a tile of queries *resident*
 // and *streams* the keys past it, and the dKV pass swaps those roles. Both recompute the scores, which makes seven
 // products where five would do. In return every sum stays in one block's registers: no atomics, no float32 accumulator
-// in memory, and the same bits on every run. atomic_dq.cuh and ordered_dq.cuh make the other trade.
+// in memory, and the same bits on every run. atomic_dq.cuh and ordered_dq.cuh take five, and sum d_q in memory.
 //
 // Let `qk` be a side's q or k, and `ov` its d_out or v. In either pass, a step is then
 //   scores    = resident.qk * transpose(streamed.qk)      d_qk += d_scores * streamed.qk

@@ -4,7 +4,7 @@
 #include "backward/row_terms.cuh"
 #include "fragments/store.cuh"
 #include "fragments/warp_tile.cuh"
-#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "ptx/sync.cuh"
 
 // Whether the code for one pair is short enough to be repeated for each of a thread's pairs.

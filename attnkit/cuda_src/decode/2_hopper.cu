@@ -49,11 +49,6 @@ INLINE void consume(Shared& shared, const Params& p, const Plan& plan, int consu
   Pipeline k(shared.k, shared.k_barriers);
   Pipeline v(shared.v, shared.v_barriers);
   const float scale = deferred_scale(p);
-  auto wait_for = [](auto& pipeline) -> auto& {
-    auto& tile = pipeline.wait();
-    if (Loader::NEEDS_FENCE) ptx::fence_proxy_async();
-    return tile;
-  };
 
   for_each_split(p, plan, [&](const Split& item) {
     const PackedRows rows{item, 16 * warp, plan};
@@ -63,7 +58,7 @@ INLINE void consume(Shared& shared, const Params& p, const Plan& plan, int consu
     SplitWalk walk(p, item);
     NO_UNROLL for (Block block{}; !block.last;) {
       Fragment<BLOCK_KV> scores;
-      start_product_transposed(scores, shared.q[consumer], wait_for(k));
+      start_product_transposed(scores, shared.q[consumer], wait_for<Loader>(k));
       block = walk.next(p, item);
       const PackedWarpTile warp_tile = rows.against(p, block);
       finish_products<0>(scores);
@@ -74,7 +69,7 @@ INLINE void consume(Shared& shared, const Params& p, const Plan& plan, int consu
       warp_tile.apply_dropout(scores, p);
       PackedFragment<BLOCK_KV> weights;
       weights.round_from(scores);
-      start_adding_product(out, weights, wait_for(v));
+      start_adding_product(out, weights, wait_for<Loader>(v));
       finish_products<0>(out, weights);
       v.release();
     }

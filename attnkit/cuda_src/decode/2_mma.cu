@@ -6,6 +6,7 @@
 #include "common/fragment_softmax.cuh"
 #include "decode/operands.cuh"
 #include "decode/warp_split.cuh"
+#include "ptx/prefetch.cuh"
 
 static_assert(WARP_ROWS == 16);
 constexpr int SLICE_KEYS = 16;

@@ -83,14 +83,7 @@ INLINE void produce(Shared& shared, const Params& p, const Schedule& schedule, c
   };
   auto load_next_keys = [&](Walk<BLOCK_KV>& walk, const WorkItem& item) {
     const Block block = walk.next(p, item);
-    if constexpr (SKIPS_BLOCKS) {
-      if (threadIdx.x == 0)
-        blocks.write([&](Block& stage, ptx::Mbarrier& full) {
-          stage = block;
-          ptx::mbarrier_arrive(full);
-        });
-      __syncwarp();
-    }
+    if constexpr (SKIPS_BLOCKS) blocks.push(block);
     // Keys past the sequence's end need no zeros, since their scores are replaced.
     load(k_pipeline, k, {item.kv_batch(p), item.kv_head, item.kv_start(), p.kv_len - item.kv_start()}, block.first);
     return block;
@@ -145,16 +138,11 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   Fragment<V_DIM> out;
   OnlineSoftmax softmax;
 
-  auto wait_for = [](auto& pipeline) -> auto& {
-    auto& tile = pipeline.wait();
-    if (Loader::NEEDS_FENCE) ptx::fence_proxy_async();
-    return tile;
-  };
   auto start_both_products = [&] {
-    wait_for(k);
+    wait_for<Loader>(k);
     ping_pong.wait();
     start_product_transposed(scores, q.current(), k.current());
-    start_adding_product(out, weights, wait_for(v));
+    start_adding_product(out, weights, wait_for<Loader>(v));
     ping_pong.pass();
   };
   Block block;
@@ -178,7 +166,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   };
 
   WorkItem item = jobs.pop().item;
-  start_product_transposed(scores, wait_for(q), wait_for(k));
+  start_product_transposed(scores, wait_for<Loader>(q), wait_for<Loader>(k));
   finish_products<0>(scores);
   exponentiate_scores(begin_block(item, item.kv_begin));
   weights.round_from(scores);
@@ -200,7 +188,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     // The same step between two items: the next item's first scores, and this item's last weights * v.
     const OnlineSoftmax finished = softmax;
     softmax = {};
-    wait_for(q);
+    wait_for<Loader>(q);
     start_both_products();
     const auto warp_tile = begin_block(next.item, next.item.kv_begin);
     finish_products<1>(scores);
@@ -211,7 +199,7 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     item = next.item;
   }
 
-  start_adding_product(out, weights, wait_for(v));
+  start_adding_product(out, weights, wait_for<Loader>(v));
   finish_products<0>(out, weights);
   store_result(out, softmax, scale, p, item, item.q_begin + first_row);
 }

@@ -47,17 +47,26 @@ INLINE void store_row(Result<T> result, int row, int columns, Value value) {
   }
 }
 
-template <int Width>
-INLINE void store_result(Fragment<Width>& out, const OnlineSoftmax& softmax, float scale, const Params& p,
-                         const WorkItem& item, int first_query) {
+// `statistics(r)` gives a row's maximum score and its sum of weights.
+template <int Width, class Statistics>
+INLINE void store_result(Fragment<Width>& out, const Params& p, const WorkItem& item, int first_query,
+                         Statistics statistics) {
   UNROLL for (int r = 0; r < 2; ++r) {
     const int query = first_query + fragment_row(r);
-    const RowEpilogue epilogue(p, item, query, fmaxf(softmax.row_max[r] * scale, LOWEST),
-                               sum_across<QUAD>(softmax.lane_sum[r]));
+    const auto [row_max, row_sum] = statistics(r);
+    const RowEpilogue epilogue(p, item, query, fmaxf(row_max, LOWEST), row_sum);
     const float factor = epilogue.row_sum == 0 ? 0 : epilogue.weight_scale * ptx::rcp_approx(epilogue.row_sum);
     store_row<Width>(item.out(p), query, epilogue.is_written ? p.v_dim : 0,
                      [&](int c) { return epilogue.zero_if_padding(out(r, c) * factor); });
     if (lane_in_quad() == 0) epilogue.store_statistics(p, item, query);
   }
   __syncwarp();  // without it the compiler treats all that follows as divergent, and the main loop slows down
+}
+
+template <int Width>
+INLINE void store_result(Fragment<Width>& out, const OnlineSoftmax& softmax, float scale, const Params& p,
+                         const WorkItem& item, int first_query) {
+  store_result(out, p, item, first_query, [&](int r) {
+    return float2{softmax.row_max[r] * scale, sum_across<QUAD>(softmax.lane_sum[r])};
+  });
 }

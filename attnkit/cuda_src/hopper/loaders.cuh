@@ -21,6 +21,13 @@ struct RowRange {
   int batch, head, start, length;
 };
 
+// For a consumer: waits for a pipeline's next tile, which `Loader` fills, until wgmma can see it.
+template <class Loader, class Pipeline> INLINE auto& wait_for(Pipeline& pipeline) {
+  auto& tile = pipeline.wait();
+  if (Loader::NEEDS_FENCE) ptx::fence_proxy_async();
+  return tile;
+}
+
 // The rows of one TMA copy from pages. A box may not cross a page, so it has the most that divide a page and a tile.
 INLINE int box_rows_in_pages(const PageTable& table, int tile_rows) {
   const int either = table.page_size | tile_rows;

@@ -45,6 +45,16 @@ template <class Stage, int Stages> struct Pipeline {
     ++count;
   }
 
+  // The same for a plain struct, which the first warp of the block sends.
+  INLINE void push(const Stage& value) {
+    if (threadIdx.x == 0)
+      write([&](Stage& stage, ptx::Mbarrier& full) {
+        stage = value;
+        ptx::mbarrier_arrive(full);
+      });
+    __syncwarp();
+  }
+
   // For consumers of tiles. A warp's products read a tile as one, so a single lane releases it for the whole warp.
   INLINE const Stage& wait() {
     ptx::mbarrier_wait(barriers.full[index()], phase());
@@ -54,6 +64,11 @@ template <class Stage, int Stages> struct Pipeline {
   INLINE void release() {
     if (ptx::elect_sync()) ptx::mbarrier_arrive(barriers.empty[index()]);
     ++count;
+  }
+  // For a tile of which the lanes have also read a part themselves.
+  INLINE void release_after_reading() {
+    __syncwarp();
+    release();
   }
   // Moves on to the next stage but keeps this one, until one of the `release_previous` functions is called.
   INLINE void advance() { ++count; }

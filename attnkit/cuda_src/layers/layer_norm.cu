@@ -5,6 +5,7 @@
 #include "common/reduce.cuh"
 #include "layers/pack.cuh"
 #include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 
 using Stored = Pack<Element, PACK>;
 using Values = Pack<Sum, PACK>;

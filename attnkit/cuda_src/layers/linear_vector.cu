@@ -7,6 +7,7 @@
 #include "layers/activation.cuh"
 #include "layers/pack.cuh"
 #include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 
 constexpr int WARPS = THREADS / WARP, PACKS_AT_ONCE = ROWS <= 2 ? 4 : 2;
 

@@ -32,7 +32,7 @@ INLINE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 template <int Count> INLINE void fence_operand(float (&registers)[Count]) {
   UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
-template <int Count> INLINE void fence_operand(u32 (&registers)[Count]) {
+template <class Integer, int Count> INLINE void fence_operand(Integer (&registers)[Count]) {
   UNROLL for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 

@@ -32,6 +32,13 @@ INLINE void tma_load_multicast(void* target, const TensorMap& map, int column, i
         : "memory");
 }
 
+// The same for plain bytes, which need no tensor map. Their addresses and their number must be multiples of 16.
+INLINE void cp_async_bulk(void* target, const void* source, int bytes, Mbarrier& full) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(cvta_shared(target)), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(cvta_shared(&full))
+               : "memory");
+}
+
 // Starts to store a box to a matrix. Whatever lies past the matrix's edges is dropped.
 INLINE void tma_store(const TensorMap& map, int column, int row, const void* source) {
   asm volatile(

@@ -31,8 +31,30 @@ struct Descriptor {
   }
 };
 
+// The descriptor of an operand that is not swizzled. It is made of core matrices, each of 8 rows of 16 bytes end to end.
+// Here those lie one under another, and then the next 16 bytes of every row start `column_bytes` further on.
+struct UnswizzledDescriptor {
+  u32 low;
+
+  INLINE UnswizzledDescriptor(const void* start, int column_bytes)
+      : low(cvta_shared(start) / 16 + (column_bytes / 16 << 16)) {}
+  INLINE UnswizzledDescriptor operator+(int bytes) const {
+    UnswizzledDescriptor moved = *this;
+    moved.low += bytes / 16;
+    return moved;
+  }
+  INLINE u64 bits() const {
+    constexpr u64 BYTES_PER_8_ROWS = 128;
+#ifdef X_SWIZZLE
+    return (low & 0xffc0 & 0x1fff) | u64(1024) / 16 << 32 | u64(1) << 62;
+#endif
+    return low | BYTES_PER_8_ROWS / 16 << 32;
+  }
+};
+
 template <int Width> struct Wgmma;
-#include "generated/wgmma_shapes.cuh"  // wgmma_shape.cuh.in, filled in for each width by gpu/codegen/wgmma.py
+template <int Width> struct Wgmma8Bit;
+#include "generated/wgmma_shapes.cuh"  // a .cuh.in file, filled in for each width by gpu/codegen/wgmma.py
 
 // A batch of wgmma instructions starts with the fence, which orders them after earlier accesses to their registers.
 // It ends with the commit, which makes it a group that can be waited for.

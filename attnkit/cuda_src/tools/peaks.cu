@@ -53,20 +53,35 @@ extern "C" __global__ void peak_mma(float* sink) {
 #if __CUDA_ARCH__ == 900
 #include "ptx/wgmma.cuh"
 
-extern "C" __global__ __launch_bounds__(THREADS) void peak_wgmma(float* sink) {
-  __shared__ __align__(1024) u32 tile[256 * 32];  // 256 rows of 64 float16
+// `multiply(sums, tile, i)` starts a wgmma on the `i`th 32 bytes of each row of the tile.
+template <class T, class Multiply> INLINE void multiply_tiles(T* sink, Multiply multiply) {
+  __shared__ __align__(1024) u32 tile[256 * 32];  // 256 rows of 128 bytes
   for (int i = threadIdx.x; i < 256 * 32; i += THREADS) tile[i] = FLOAT16_ONES;
   __syncthreads();
-  const ptx::Descriptor start(tile, sizeof(tile));
-  float sums[128] = {};
+  T sums[128] = {};
   NO_UNROLL for (int step = 0; step < STEPS; step += 16) {
     ptx::fence_operand(sums);
     ptx::wgmma_fence();
-    UNROLL for (int i = 0; i < 16; ++i) ptx::Wgmma<256>::mma_async_ss(sums, start, start + i % 4 * 32, true);
+    UNROLL for (int i = 0; i < 16; ++i) multiply(sums, tile, i % 4);
     ptx::wgmma_commit_group();
     ptx::wgmma_wait_group<0>();
     ptx::fence_operand(sums);
   }
   keep(sums, sink);
+}
+
+extern "C" __global__ __launch_bounds__(THREADS) void peak_wgmma(float* sink) {
+  multiply_tiles(sink, [](auto& sums, const auto& tile, int i) {
+    const ptx::Descriptor start(tile, sizeof(tile));
+    ptx::Wgmma<256>::mma_async_ss(sums, start, start + i * 32, true);
+  });
+}
+
+// int8 and e4m3 have the same peak.
+extern "C" __global__ __launch_bounds__(THREADS) void peak_wgmma_8_bit(int* sink) {
+  multiply_tiles(sink, [](auto& sums, const auto& tile, int i) {
+    const ptx::UnswizzledDescriptor start(tile, 256 * 16);
+    ptx::Wgmma8Bit<256>::mma_async_s8(sums, start, start + i * 256 * 32, true);
+  });
 }
 #endif

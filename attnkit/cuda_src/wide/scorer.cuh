@@ -2,7 +2,7 @@
 // sends the weights on to the accumulators.
 #pragma once
 #include "mma/operands.cuh"
-#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 #include "wide/pipelines.cuh"
 
 INLINE void sync_scorer() { ptx::bar_sync(1, ptx::WARPGROUP); }

@@ -1,6 +1,6 @@
 // The loader of loader.cuh with TMA. Each pipeline has a warp of its own, so none waits when another's is full.
 #pragma once
-#include "ptx/pdl.cuh"
+#include "ptx/prefetch.cuh"
 
 constexpr int KEY_WARP = ACCUMULATORS, LOADING_WARPS = KEY_WARP + 1;  // the warps before KEY_WARP load values
 

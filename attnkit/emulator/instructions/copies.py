@@ -61,11 +61,31 @@ def _load_box(warp: Warp, step: Linked) -> None:
         offsets = _offsets(warp, start, box.size)
         blocks = int(warp.read(step.operands[3][0])[lane]) & 0xFFFF if ".multicast" in step.opcode else 1 << rank
         for rank in (each for each in range(16) if blocks >> each & 1):
-            mbarrier = mbarriers.find(warp, rank, signal)
-            stamp = Stamp(mbarrier.agent, SEVERAL_LANES, warp.pc, mbarrier.phase + 1).packed()
-            shared.check(warp, rank, offsets, WRITES, stamp)
-            shared.pieces(warp, rank)[offsets // PIECE] = box.view(np.uint16).reshape(offsets.size, -1)
-            mbarrier.update(0, -box.size)
+            _deliver(warp, rank, offsets, box, signal)
+
+
+@instruction(r"cp\.async\.bulk\.shared::(cluster|cta)\.global\.mbarrier::complete_tx::bytes")
+def _load_bytes(warp: Warp, step: Linked) -> None:
+    for lane in warp.lanes:
+        (rank, start), (_, signal) = (warp.in_cluster(_address(warp, step, operand, lane)) for operand in (0, 3))
+        source, size = _address(warp, step, 1, lane), _address(warp, step, 2, lane)
+        if (start | source | size) % PIECE:
+            detail = f"a bulk copy needs multiples of {PIECE} bytes, {faults.place(warp, warp.pc)}"
+            raise faults.error(warp, "a misaligned access", detail)
+        if (data := warp.launch.global_bytes(source)[:size]).size < size:
+            raise faults.error(warp, "an access out of bounds", f"by a bulk copy {faults.place(warp, warp.pc)}")
+        if counters := warp.launch.counters:
+            counters.count_rows(warp.pc, source, [size, 1, 1, 1], [1, 0, 0, 0])
+        _deliver(warp, rank, np.arange(start, start + size, PIECE), data, signal)
+
+
+def _deliver(warp: Warp, rank: int, offsets: np.ndarray, data: np.ndarray, signal: int) -> None:
+    """Writes bytes to the pieces at those offsets, and counts them towards the mbarrier at `signal`."""
+    mbarrier = mbarriers.find(warp, rank, signal)
+    stamp = Stamp(mbarrier.agent, SEVERAL_LANES, warp.pc, mbarrier.phase + 1).packed()
+    shared.check(warp, rank, offsets, WRITES, stamp)
+    shared.pieces(warp, rank)[offsets // PIECE] = data.view(np.uint16).reshape(offsets.size, -1)
+    mbarrier.update(0, -data.size)
 
 
 @instruction(r"cp\.async\.bulk\.tensor\.4d\.global\.shared::cta(\.tile)?\.bulk_group(\.L2::cache_hint)?")

@@ -24,7 +24,7 @@ _AS_FLOAT32 = {
     "bf16": (_EVERY_PATTERN << 16).view(np.float32),
 }
 _TF32_BITS = 0xFFFFE000
-_WARP_ROWS, _DEPTH = 16, 16
+WARP_ROWS, _DEPTH = 16, 16
 
 
 @functools.lru_cache(maxsize=2**16)
@@ -69,7 +69,7 @@ def elements(warp: Warp, operand: tuple[Slot, ...], type_name: str) -> np.ndarra
 
 def left_matrix(values: np.ndarray) -> np.ndarray:
     """Its registers alternate between the upper and the lower eight rows."""
-    return values.reshape(-1, 2, *values.shape[1:]).transpose(1, 2, 0, 3, 4).reshape(_WARP_ROWS, -1)
+    return values.reshape(-1, 2, *values.shape[1:]).transpose(1, 2, 0, 3, 4).reshape(WARP_ROWS, -1)
 
 
 def _product(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -96,7 +96,7 @@ def _multiply_async(warp: Warp, step: Linked) -> None:
     accumulates, a_sign, b_sign, *transposes = (warp.value(flag) for flag in flags)
     warp.tick()
     if len(a) == 1:
-        left = _described(warp, warp.value(a), warp.in_block % 4 * _WARP_ROWS, _WARP_ROWS, transposes[0], type_name)
+        left = _described(warp, warp.value(a), warp.in_block % 4 * WARP_ROWS, WARP_ROWS, transposes[0], type_name)
     else:
         left = left_matrix(elements(warp, a, type_name))
     right = _described(warp, warp.value(b), 0, 2 * len(d), transposes[-1], type_name).T

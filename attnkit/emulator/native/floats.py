@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from attnkit.emulator.native.integers import COMPARISONS, INTEGER, set_predicates
 from attnkit.emulator.native.jit import Value, intrinsic, maximum, minimum, where
-from attnkit.emulator.native.operation import Operation, operation, to_16_bits
+from attnkit.emulator.native.operation import Operation, from_bits, operation, to_16_bits
 from attnkit.emulator.ptx import bits_of
 
 _SCALAR = "(?:f32|f64|f16|bf16)"
@@ -119,6 +119,43 @@ def _convert_in_a_direction(op: Operation) -> Value:
 def _convert_pair(op: Operation) -> Value:
     high, low = (to_16_bits(x, op.types[0]) for x in op.sources())
     return low | (high << (bits_of(op.types[0]) // 2))
+
+
+@operation(r"max\.NaN\.f32")
+def _max_unless_nan(op: Operation) -> Value:
+    a, b = op.sources()
+    return where((a > b) | ~(a == a), a, b)
+
+
+@operation(r"cvt\.rn\.satfinite\.e4m3x2\.f32")
+def _convert_to_e4m3(op: Operation) -> Value:
+    def code(x: Value) -> Value:
+        size = minimum(intrinsic("fabs", x), 448)
+        bits = size.view("u32")
+        normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - ((127 - 7) << 3)  # ties go to even
+        magnitude = where(size < 2.0**-6, intrinsic("nearbyint", size * 2.0**9).to("u32"), normal)
+        return where(x == x, magnitude | ((x.view("u32") >> 24) & 0x80), 0x7F)
+
+    high, low = map(code, op.sources())
+    return low | (high << 8)
+
+
+@operation(r"cvt\.rn\.f16x2\.e4m3x2")
+def _convert_from_e4m3(op: Operation) -> Value:
+    def half(code: Value) -> Value:
+        """Its bits make a float16 that is 2^8 times too small."""
+        value = from_bits(((code & 0x7F) << 7) | ((code & 0x80) << 8), "f16") * 256
+        return where((code & 0x7F) == 0x7F, 0x7FFF, to_16_bits(value, "f16"))
+
+    codes = op.read(1, "u32")
+    return half(codes) | (half(codes >> 8) << 16)
+
+
+@operation(r"cvt\.pack\.sat\.[su]8\.s32\.b32")
+def _pack_bytes(op: Operation) -> Value:
+    least = -128 if op.has("s8") else 0
+    high, low = (minimum(maximum(op.read(operand, "s32"), least), least + 255) & 0xFF for operand in (1, 2))
+    return (op.read(3, "u32") << 16) | (high << 8) | low
 
 
 @operation(r"cvt\.rna\.tf32\.f32")

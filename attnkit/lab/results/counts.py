@@ -24,7 +24,8 @@ _HEADINGS = (
     "barriers",
     "tensor\ncore",
 )
-_UNITS = {"wgmma": "wgmma", "mma": "mma.sync", "f64": "float64 cores"}  # by a part of the opcode
+# By a part of the opcode.
+_UNITS = {"k32.": "8-bit wgmma", "wgmma": "wgmma", "mma": "mma.sync", "f64": "float64 cores"}
 _MAX_PICTURES = 6
 
 

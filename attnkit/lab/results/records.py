@@ -59,6 +59,7 @@ class Result:
     extra_bytes: int | None = None
     error: float = math.nan
     allowed_error: float = math.nan
+    error_is_rms: bool = False  # the two are relative RMS errors, as for 8 bits, and not the largest
     checked: bool = True
     skipped: str | None = None
     kernels: list[KernelTime] = field(default_factory=list)
@@ -76,6 +77,10 @@ class Result:
     @property
     def passed(self) -> bool | None:
         return not self.wrong if self.checked and not self.skipped else None
+
+    def in_words(self, error: float) -> str:
+        """Its error, or the one that it is allowed."""
+        return f"{error:.1%} RMS" if self.error_is_rms else f"{error:.1e}"
 
     @property
     def workload(self) -> tuple[Any, ...]:

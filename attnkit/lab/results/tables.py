@@ -50,7 +50,7 @@ def workload(results: list[Result]) -> Iterator[RenderableType]:
 
 
 def _row(result: Result, base: Result) -> list[str | Text]:
-    error = f"{result.error:.1e}" if result.checked else "-"
+    error = result.in_words(result.error) if result.checked or result.error_is_rms else "-"
     return [
         Text(result.name, style="" if result.kind == "stage" else "italic"),
         digits(result.seconds * 1e3),
@@ -69,8 +69,9 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
     for results in cases if len(cases) > 1 else ():
         timed = [result for result in results if not result.skipped]
         rivals = {result.name: result.seconds for result in timed if result.kind == "rival"}
-        if rivals and sum(result.kind == "rival" for result in results) > 1:
-            rivals["the fastest rival"] = min(rivals.values())
+        exact = [result.name for result in results if result.kind == "rival" and not result.error_is_rms]
+        if len(exact) > 1 and (seconds_of_exact := [rivals[name] for name in exact if name in rivals]):
+            rivals["the fastest rival"] = min(seconds_of_exact)
         for name, seconds in rivals.items():
             for stage in (result for result in timed if result.kind == "stage"):
                 ratios[stage.name, name].append(seconds / stage.seconds)
@@ -81,10 +82,10 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
 
 
 def _worst_first(cases: list[list[Result]]) -> Iterator[RenderableType]:
-    """Where there are several rivals, each workload's fastest stage over its fastest rival."""
+    """Where there are several rivals, each workload's fastest stage over its fastest rival. Neither is an 8-bit one."""
     pairs = []
     for results in cases if len(cases) > 1 else ():
-        ours, theirs = ([x for x in results if x.kind == kind] for kind in ("stage", "rival"))
+        ours, theirs = ([x for x in results if x.kind == kind and not x.error_is_rms] for kind in ("stage", "rival"))
         timed = [[x for x in side if not x.skipped] for side in (ours, theirs)]
         if len(theirs) > 1 and all(timed):
             pairs.append([min(side, key=lambda result: result.seconds) for side in timed])

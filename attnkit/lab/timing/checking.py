@@ -12,18 +12,18 @@ from attnkit.device.arrays import Array
 from attnkit.lab.timing import loop, meters
 from attnkit.lab.workloads.specs import Task
 from attnkit.reference import Piece, pairs, pieces
-from attnkit.verify import accuracy, gradients
-from attnkit.verify.accuracy import Expected, Verdict
+from attnkit.verify import gradients, rules
+from attnkit.verify.accuracy import Verdict
 
 _SAMPLE_ROWS, _MANY_KEYS = 32, 2**17
 _CHECK_ALL_UP_TO = 2**23  # scores, each of which costs about as much as four elements of k
 # The arguments of one call; and for each sample of its results, which result, where in it, and what it must be.
-_Trial = tuple[tuple[Array, ...], list[tuple[int, Any, Expected]]]
+_Trial = tuple[tuple[Array, ...], list[tuple[int, Any, rules.Expected]]]
 
 
-def for_task(task: Task) -> loop.Check:
-    """A check for any implementation of the task. The reference is computed once, here."""
-    trials = [_of_result(task)] if task.d_out is None else _of_gradients(task)
+def for_task(task: Task, is_approximate: bool = False) -> loop.Check:
+    """A check for any implementation of the task, or for any 8-bit one. The reference is computed once, here."""
+    trials = [_of_result(task, is_approximate)] if task.d_out is None else _of_gradients(task)
 
     def check(call: meters.Call) -> Verdict:
         verdicts = []
@@ -56,11 +56,12 @@ def _sampled_heads(task: Task) -> list[list[Piece]]:
     return heads
 
 
-def _of_result(task: Task) -> _Trial:
+def _of_result(task: Task, is_approximate: bool) -> _Trial:
+    rule = rules.rule(is_approximate)
     if heads := _sampled_heads(task):
-        return (), [(0, piece.rows, accuracy.expect_piece(piece)[0]) for head in heads for piece in head]
-    whole, _ = accuracy.expect(*task.inputs, **task.options)
-    return (), [(0, ..., whole._replace(values=four_axes(whole.values, task.call.layout)))]
+        return (), [(0, piece.rows, rule.expect_piece(piece)[0]) for head in heads for piece in head]
+    whole, _ = rule.expect(*task.inputs, **task.options)
+    return (), [(0, ..., whole._make(four_axes(x, task.call.layout) if np.ndim(x) else x for x in whole))]
 
 
 def _of_gradients(task: Task) -> list[_Trial]:

@@ -6,7 +6,7 @@ from attnkit.core.problem import Problem
 from attnkit.cpu.stages import CpuNaive
 from attnkit.device import cuda_runtime
 from attnkit.device.arrays import to_numpy
-from attnkit.gpu.stages import GpuNaive, GpuTiled
+from attnkit.gpu.stages import GpuFp8, GpuNaive, GpuTiled
 from attnkit.lab.timing.implementations import Implementation
 from attnkit.lab.workloads.specs import Task
 from attnkit.reference import pairs, sequence_groups
@@ -73,6 +73,9 @@ def excess_bytes(impl: Implementation, task: Task, block_q: int | None, workers:
         rows_in_flight = workers * _RESIDENT_THREADS // (1 if isinstance(stage, GpuNaive) else cuda_runtime.WARP)
         misses = rows_in_flight * problem.kv_len * problem.acc_dtype.itemsize > cache
         return of_passes([(6 if misses else 4, scores)], problem.device)
+    if isinstance(stage, GpuFp8) and not problem.few_queries:  # the 8-bit copies are written and read back
+        codes = (problem.least_bytes() - problem.rows * problem.v_dim * problem.out_dtype.itemsize) // 2
+        return of_passes([(2, codes)], problem.device)
     if task.d_out is not None:  # a GPU stage's second kernel reads q, k, v and d_out again
         return problem.least_bytes() if problem.device == "gpu" and stage is not None else 0
     return _rereading(problem, block_q, workers, cache) if block_q else 0

@@ -14,13 +14,14 @@ from attnkit.lab.timing import meters
 _THREADS, _STEPS, _BLOCKS_PER_MULTIPROCESSOR = 256, 1024, 8
 # A thread's share of the operations in one step of each kernel.
 _FLOPS = {"float32": 16 * 2, "float64": 16 * 2, "mma": 8 * 2 * 16 * 8 * 16 // 32, "wgmma": 2 * 64 * 256 * 16 // 128}
+_FLOPS["wgmma_8_bit"] = 2 * _FLOPS["wgmma"]
 _HELD_CYCLES = 2**21  # about a millisecond
 
 
 def program(gpu: Gpu) -> Program:
-    return Program.of(
-        "tools/peaks.cu", gpu.own_architecture, wgmma.header(FLOAT16, 256), threads=_THREADS, steps=_STEPS
-    )
+    (name, of_16_bits), (_, of_8_bits) = wgmma.header(FLOAT16, 256), wgmma.header_of_8_bits(256)
+    shapes = name, of_16_bits + of_8_bits
+    return Program.of("tools/peaks.cu", gpu.own_architecture, shapes, threads=_THREADS, steps=_STEPS)
 
 
 @functools.cache

@@ -33,6 +33,10 @@ class Implementation(NamedTuple):
     threads: int | None = None  # of a rival
     runs_here: bool = True  # in this thread, where its memory and its kernels can be watched
 
+    @property
+    def is_approximate(self) -> bool:
+        return self.stage.is_approximate if self.stage else self.name in rivals.IN_8_BITS
+
     def takes(self, workload: Workload) -> bool:
         return self.device == workload.device and (self.kind == "stage" or not workload.cached)
 
@@ -41,7 +45,7 @@ def named(given: loading.StageLike, threads: int | None) -> Implementation:
     """A baseline, a rival or a stage."""
     if isinstance(given, str) and given in BASELINES:
         return Implementation(given, "baseline", BASELINES[given], _prepare_baseline)
-    if isinstance(given, str) and (device := (rivals.DEVICES | rivals.ADAPTERS).get(given)):
+    if isinstance(given, str) and (device := (rivals.DEVICES | rivals.IN_8_BITS | rivals.ADAPTERS).get(given)):
         rivals.import_first()
         prepare = partial(rivals.prepare, given, threads=threads)
         return Implementation(given, "rival", device, prepare, threads=threads)

@@ -49,6 +49,7 @@ class Entry(NamedTuple):
     check: Check | None = None
     analyse: Callable[[Call, Result], None] | None = None  # after the rounds, adds kernel times or peaks to the result
     measures_memory: bool = True
+    error_is_rms: bool = False  # its check is that of the 8-bit rule
 
 
 def time_case(
@@ -59,11 +60,12 @@ def time_case(
     for entry in entries:
         report(entry.name)
         results.append(result := copy.deepcopy(blank))
-        result.name, result.kind = entry.name, entry.kind
+        result.name, result.kind, result.error_is_rms = entry.name, entry.kind, entry.error_is_rms
         try:
             call = entry.prepare()
             if entry.check:
                 result.error, result.allowed_error = entry.check(call)
+                result.checked = not (entry.error_is_rms and entry.kind == "rival")  # that rule is for our rounding
             else:
                 call()  # compiles
                 result.checked = False

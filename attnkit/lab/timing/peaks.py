@@ -21,6 +21,7 @@ from attnkit.utils.errors import UnsupportedError
 _ROUNDS = 3
 _LONG_SECONDS = 0.02  # such a call varies so little that one round will do
 _UNIT_NAMES = {"float32": "float32 cores", "float64": "float64 cores", "mma": "mma.sync", "wgmma": "wgmma"}
+_UNIT_NAMES["wgmma_8_bit"] = "8-bit wgmma"
 
 
 def add(impl: Implementation, task: Task, call: meters.Call, result: Result) -> None:
@@ -38,6 +39,8 @@ def add(impl: Implementation, task: Task, call: meters.Call, result: Result) -> 
         ptx = cuda_compiler.build(longest).ptx
         unit = "wgmma" if "wgmma.mma" in ptx else "mma" if "mma.sync" in ptx else problem.acc_dtype.name
         products = 3 if unit == "mma" and problem.dtype.itemsize == 4 else 1  # float32 takes three 16-bit products
+    if impl.is_approximate and not problem.few_queries:  # even on short calls, where quantizing takes longer
+        unit = "wgmma_8_bit"
     result.roof = _of_gpu(unit, traffic, products)._replace(overhead_seconds=_seconds_to_queue(call, rounds))
     result.kernels = times
 

@@ -20,6 +20,7 @@ from attnkit.variants.lowering import Code
 from attnkit.variants.table import DeviceCopies
 
 DEVICES = dict.fromkeys(("cudnn", "flash2", "flash3", "efficient", "flex", "sdpa"), "gpu") | {"torch": "cpu"}
+IN_8_BITS = {"flash3_fp8": "gpu"}  # timed only if it is named
 ADAPTERS = {"adapter.cpu": "cpu", "adapter.gpu": "gpu"}
 _BACKENDS = {"cudnn": "CUDNN", "flash2": "FLASH", "efficient": "EFFICIENT", "torch": "FLASH", "sdpa": ""}
 _FLASH3_MODULES = "flash_attn_interface", "fa3_fwd_interface"
@@ -46,7 +47,7 @@ def versions() -> dict[str, str]:
 def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
     """The rival's call on the task's own memory. It is run once here, so that a refusal shows now."""
     _torch_on((problem := task.problem).device, threads)
-    aligns_ends = name in ADAPTERS or name == "flash3" or (name == "flash2" and problem.is_plain)
+    aligns_ends = name in ADAPTERS or name.startswith("flash3") or (name == "flash2" and problem.is_plain)
     if not aligns_ends and (problem.causal or not problem.is_plain) and problem.q_len != problem.kv_len:
         raise UnsupportedError("it aligns the queries differently when the lengths differ")
     try:
@@ -57,6 +58,8 @@ def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
                 call = _fused(_BACKENDS[name], task, parameters, *inputs)
             elif name == "flex":
                 call = _flex(task, parameters, *inputs)
+            elif name in IN_8_BITS:
+                call = _flash3_fp8(task, *inputs)
             else:
                 call = (_flash3 if name == "flash3" else _adapter)(task, *inputs)
             if len(parameters.learned) < len(task.wrt):
@@ -217,7 +220,7 @@ def _fused(backend: str, task: Task, parameters: _Parameters, q: Any, k: Any, v:
     return call
 
 
-def _flash3(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
+def _flash3(task: Task, q: Any, k: Any, v: Any, **descales: Any) -> Callable[..., Any]:
     """From the official package, or else from `fa3-fwd`, a build of its forward kernels. It takes the blhd layout."""
     if not (found := [name for name in _FLASH3_MODULES if importlib.util.find_spec(name)]):
         raise UnsupportedError(f"it needs your own install of FlashAttention-3 ({' or '.join(_FLASH3_MODULES)})")
@@ -228,6 +231,7 @@ def _flash3(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     flash3, problem, is_blhd = importlib.import_module(found[0]), task.problem, task.call.layout == "blhd"
     options = {"softmax_scale": problem.scale, "causal": problem.causal, "softcap": task.options.get("softcap", 0.0)}
     options["window_size"] = tuple(-1 if side is None else side for side in task.call.options.window)
+    options |= descales
     if problem.packed:
         starts = [_tensor(task.options[name]).int() for name in _PACKING]
         packing = *starts, *(int(each.diff().max()) for each in starts)
@@ -240,6 +244,21 @@ def _flash3(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     should_split_keys = problem.few_queries or problem.q_len <= MAX_SPLIT_QUERIES < problem.kv_len
     attend = flash3.flash_attn_with_kvcache if should_split_keys else flash3.flash_attn_func
     return lambda: attend(q, k, v, **options) if is_blhd else attend(q, k, v, **options).transpose(1, 2)
+
+
+def _flash3_fp8(task: Task, *inputs: Any) -> Callable[..., Any]:
+    """Its inputs are quantized here, outside the timing, with a scale for each key head. It takes no finer ones."""
+    import torch
+
+    if task.d_out is not None or task.problem.packed or task.call.layout == "blhd" or task.problem.dtype.itemsize > 2:
+        raise UnsupportedError("it is timed only going forward, on 16-bit arrays in the bhld layout")
+    by_key_head = [x.float().reshape(len(x), task.problem.kv_heads, -1) for x in inputs]
+    scales = [x.abs().amax(-1).clamp_min(1e-30) / torch.finfo(torch.float8_e4m3fn).max for x in by_key_head]
+    codes = [
+        (x / scale[..., None]).to(torch.float8_e4m3fn).view(given.shape)
+        for x, scale, given in zip(by_key_head, scales, inputs, strict=True)
+    ]
+    return _flash3(task, *codes, **{f"{name}_descale": scale for name, scale in zip("qkv", scales, strict=True)})
 
 
 def _flex(task: Task, parameters: _Parameters, q: Any, k: Any, v: Any) -> Callable[..., Any]:

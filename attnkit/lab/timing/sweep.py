@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 
 from attnkit.core.stage import Stage
 from attnkit.device import cuda_compiler, cuda_runtime
@@ -41,7 +41,7 @@ class Sweep(loop.Benchmark):
     def _time(self, workload: Workload, report: loop.Progress) -> list[Result]:
         report("reference")
         task = workload.task()
-        check, tasks = checking.for_task(task), workload.rotation(task)
+        check_for, tasks = cache(partial(checking.for_task, task)), workload.rotation(task)
 
         def prepare(impl: Implementation) -> meters.Call:
             call = _in_turn([impl.prepare(each) for each in tasks])
@@ -52,9 +52,12 @@ class Sweep(loop.Benchmark):
 
         def entry(impl: Implementation) -> loop.Entry:
             drops_other_weights = impl.kind == "rival" and task.options.get("dropout")
-            its_check = check if impl.attends and not drops_other_weights else None
+            is_approximate = impl.is_approximate and not workload.backward  # which it refuses
+            check = check_for(is_approximate) if impl.attends and not drops_other_weights else None
             analyse = partial(peaks.add, impl, task) if self.with_peaks and impl.attends and impl.runs_here else None
-            return loop.Entry(impl.name, impl.kind, partial(prepare, impl), its_check, analyse, impl.runs_here)
+            return loop.Entry(
+                impl.name, impl.kind, partial(prepare, impl), check, analyse, impl.runs_here, is_approximate
+            )
 
         blank = workload.blank_result(costs.flops(task), workload.min_bytes(task.problem))
         blank.workload_digest = digests.of_workload(workload, task)

@@ -74,6 +74,12 @@ GRIDS = {
         for causal in (False, True)
         for length in (1024, 4096, 16384)
     ],
+    "fp8": [
+        Workload("gpu", BFLOAT16, _square(max(1, 16384 // length), 2048 // dim, length, dim), causal)
+        for dim in (64, 128, 256)
+        for causal in (False, True)
+        for length in (1024, 2048, 4096, 16384, 32768)
+    ],
     "odd": [
         *(Workload("gpu", BFLOAT16, shape, causal) for shape, causal in _ODD_SHAPES),
         *(Workload("gpu", BFLOAT16, _filled(4096, 128), causal, _BLHD) for causal in (False, True)),
