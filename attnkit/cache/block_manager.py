@@ -14,13 +14,20 @@ from attnkit.device.arrays import Array
 from attnkit.utils.sizes import ceil_div
 
 FREE_COUNT, REFUSED, FAILED = range(3)  # in `status`: the GPU refused its last append, or any so far
-PageCopy = tuple[int, int] | None  # from and to
+
+
+class Moves(NamedTuple):
+    """Tokens that an edit moves. Slots count through the whole pool, as `page * page_size + row`."""
+
+    sources: np.ndarray  # (1 or kv_heads, tokens)
+    targets: np.ndarray  # (1, tokens)
 
 
 class Limits(NamedTuple):
     page_size: int
     max_length: int
     window: int | None  # the keys before a query that it may see
+    recycles_late: bool = False  # it keeps all that `max_length` has room for, so that appends can be undone
 
     @property
     def max_pages(self) -> int:
@@ -90,7 +97,8 @@ class BlockManager(NamedTuple):
                 raise ValueError(
                     f"sequence {targets[i]} has {before[i]} tokens, and {tokens[i]} more would pass {name}, {limit}"
                 )
-        held, dropped = ceil_div(lengths, page_size), (lengths - needed) // page_size
+        kept = np.minimum(lengths, limits.max_length - tokens) if limits.recycles_late else needed
+        held, dropped = ceil_div(lengths, page_size), (lengths - kept) // page_size
         return Change(targets, tokens, held, dropped, ceil_div(lengths + tokens, page_size) - held)
 
     def advance(self, change: Change, limits: Limits) -> None:
@@ -108,7 +116,7 @@ class BlockManager(NamedTuple):
             pages[kept : kept + added[i]] = self._take(added[i])
         self.advance(change, limits)
 
-    def truncate(self, sequence: int, length: int, limits: Limits) -> PageCopy:
+    def truncate(self, sequence: int, length: int, limits: Limits) -> Moves | None:
         start, pages = int(self.starts[sequence]), self.pages_of(sequence, limits)
         if length not in range((end := start + self.lengths[sequence]) + 1):
             raise ValueError(f"length must be from 0 to {end}, which sequence {sequence} has; got {length}")
@@ -122,9 +130,25 @@ class BlockManager(NamedTuple):
         copies = bool(part and self.ref_counts[pages[whole]] > 1)
         self._release(pages[whole + (part > 0 and not copies) :], wanted=copies)
         self.starts[sequence], self.lengths[sequence] = start, length - start
-        return self._own_copy(sequence, whole) if copies else None
+        return self._own_copy(sequence, whole, part, limits) if copies else None
 
-    def fork(self, source: int, target: int, limits: Limits) -> PageCopy:
+    def keep(self, sequence: int, kept: np.ndarray, limits: Limits) -> Moves | None:
+        """`kept` are rising indices of the tokens that it holds, (1 or kv_heads, count). Only the pages from the first
+        gap on are written again, so any before that stay shared with forks."""
+        start, length, count = int(self.starts[sequence]), int(self.lengths[sequence]), kept.shape[1]
+        if count and (kept.min() < 0 or kept.max() >= length):
+            raise ValueError(f"tokens must be from 0 to {length - 1}: sequence {sequence} holds {length} of them")
+        if not (is_moved := (kept != np.arange(count)).any(0)).any():
+            return self.truncate(sequence, count and start + count, limits)
+        if start and count < (limits.window or 0):
+            raise ValueError(f"sequence {sequence} must keep a whole window of {limits.window} tokens, got {count}")
+        whole, end = int(is_moved.argmax()) // limits.page_size, ceil_div(count, limits.page_size)
+        sources = self._slots(sequence, kept[:, whole * limits.page_size :], limits)
+        self._release(self.pages_of(sequence, limits)[whole:], wanted=end - whole)
+        self.table[sequence, whole:end], self.lengths[sequence] = self._take(end - whole), count
+        return Moves(sources, self._slots(sequence, np.arange(whole * limits.page_size, count)[None], limits))
+
+    def fork(self, source: int, target: int, limits: Limits) -> Moves | None:
         if end := self.starts[target] + self.lengths[target]:
             raise ValueError(f"the target of a fork must be empty, but sequence {target} has {end} tokens; free it")
         pages, (whole, part) = self.pages_of(source, limits), divmod(self.lengths[source], limits.page_size)
@@ -132,7 +156,7 @@ class BlockManager(NamedTuple):
         self.table[target, : pages.size] = pages
         self.ref_counts[pages[:whole]] += 1
         self.starts[target], self.lengths[target] = self.starts[source], self.lengths[source]
-        return self._own_copy(target, whole) if part else None
+        return self._own_copy(target, whole, part, limits) if part else None
 
     def _release(self, pages: np.ndarray, wanted: int) -> None:
         """Lets go of `pages`, provided that `wanted` ones are then free."""
@@ -153,6 +177,13 @@ class BlockManager(NamedTuple):
         self.ref_counts[pages] = 1
         return pages
 
-    def _own_copy(self, sequence: int, entry: int) -> PageCopy:
-        shared, self.table[sequence, entry] = int(self.table[sequence, entry]), self._take(1)[0]
-        return shared, int(self.table[sequence, entry])
+    def _slots(self, sequence: int, tokens: np.ndarray, limits: Limits) -> np.ndarray:
+        entries, rows = np.divmod(tokens, limits.page_size)
+        return self.table[sequence, entries].astype(np.int64) * limits.page_size + rows
+
+    def _own_copy(self, sequence: int, entry: int, rows: int, limits: Limits) -> Moves:
+        """Replaces a shared page by a new one, which is to get its first rows."""
+        tokens = entry * limits.page_size + np.arange(rows)[None]
+        sources = self._slots(sequence, tokens, limits)
+        self.table[sequence, entry] = self._take(1)[0]
+        return Moves(sources, self._slots(sequence, tokens, limits))

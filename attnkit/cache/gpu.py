@@ -58,6 +58,7 @@ def append(
         page_size=page_size,
         max_length=limits.max_length,
         window=-1 if limits.window is None else limits.window,
+        recycles_late=limits.recycles_late,
     )
     batch = _Batch(count=count, rows=tokens.rows)
     for field, array in ((batch.targets, targets), (batch.side.lengths, lengths), (batch.side.cu_seqlens, cu_seqlens)):

@@ -16,7 +16,7 @@ from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Limits
 from attnkit.cache.history import ALL, Chosen, History
 from attnkit.cache.pool import Pool
 from attnkit.cache.store import GpuStore, HostStore
-from attnkit.cache.tokens import check_like_cache, check_tokens
+from attnkit.cache.tokens import check_kept, check_like_cache, check_tokens
 from attnkit.core.checks import check_device, check_flag, check_integer, is_integer
 from attnkit.core.options import NO_WINDOW
 from attnkit.core.problem import MAX_DIM, MAX_LENGTH, MAX_V_DIM
@@ -75,6 +75,8 @@ class KVCache:
         limits = _check_limits(self._count, max_length, page_size, self._window[0] if self._window else None)
         pages = self._count * limits.max_pages if pages is None else check_integer("pages", pages, 1, MAX_LENGTH)
         check_device(device)
+        # In a smaller pool, pages that one sequence keeps just in case could be those that another needs.
+        limits = limits._replace(recycles_late=pages >= self._count * limits.max_pages)
 
         rows, stored = (pages, kv_heads, limits.page_size), dims[:1] if latent else dims
         pools = [Pool.empty(device, rows, columns, self._dtype, quantized) for columns in stored]
@@ -191,6 +193,19 @@ class KVCache:
             before = self.lengths[sequence]
             self._store.edit([sequence], lambda manager: manager.truncate(sequence, int(length), self._store.limits))
             self._history.truncate(sequence, before - int(length))
+
+    def keep(self, sequence: int, tokens: Any) -> None:
+        """Keep only some of a sequence's tokens, and free the rest.
+
+        `tokens` are rising indices into those that `read` gives: a list, or an array of (count,) or (kv_heads, count).
+        The kept tokens close up, so they have new positions, and `lengths` falls. Their keys do not change.
+        """
+        sequence, kept = self._sequence("sequence", sequence), check_kept(tokens, self._sizes[0])
+        with self._lock, cuda_runtime.using(self._gpu_id):
+            before, limits = self.lengths[sequence], self._store.limits
+            pages = ceil_div(kept.shape[1], limits.page_size)
+            self._store.edit([sequence], lambda manager: manager.keep(sequence, kept, limits), pages)
+            self._history.truncate(sequence, before - self.lengths[sequence])
 
     def free(self, sequence: int) -> None:
         """Empty a sequence, so that it can start again and its pages can be reused."""

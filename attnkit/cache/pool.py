@@ -1,5 +1,6 @@
 """The pages of a cache's keys, or of its values."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,20 @@ class Pool(NamedTuple):
             if array is not None:
                 save(array, pages)
 
-    def copy_page(self, source: int, target: int) -> None:
-        for array in (self.storage, self.scales):
-            if array is not None:
-                array[target] = array[source]
+    def gather(self, slots: np.ndarray) -> list[Array]:
+        """Copies of what it stores in those slots, which are as in `Moves`."""
+        return [rows[self._row_numbers(slots)] for rows in self._as_rows()]
+
+    def scatter(self, slots: np.ndarray, gathered: list[Array]) -> None:
+        for rows, values in zip(self._as_rows(), gathered, strict=True):
+            rows[self._row_numbers(slots)] = values
+
+    def _as_rows(self) -> list[Array]:
+        """Its arrays as bits, with a row for each token of each head."""
+        count = math.prod(self.storage.shape[:3])
+        return [x.reshape(count, -1).view(f"u{x.itemsize}") for x in (self.storage, self.scales) if x is not None]
+
+    def _row_numbers(self, slots: np.ndarray) -> Array:
+        (_, heads, page_size, _), device = self.storage.shape, arrays.device_of(self.storage)
+        pages, rows = np.divmod(slots, page_size)
+        return arrays.library(device).asarray((pages * heads + np.arange(heads)[:, None]) * page_size + rows)

@@ -4,12 +4,13 @@ An interrupted change is made whole or not at all. On the host it is undone, and
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from attnkit.cache import gpu
-from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Change, Limits, PageCopy
+from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Change, Limits, Moves
 from attnkit.cache.pool import Pool
 from attnkit.cache.shared_prefix import Forks
 from attnkit.cache.tokens import Tokens
@@ -18,7 +19,7 @@ from attnkit.device import cuda_runtime, launch, streams
 from attnkit.device.arrays import Array, to_numpy
 from attnkit.gpu.abi import staging
 
-Edit = Callable[[BlockManager], PageCopy]
+Edit = Callable[[BlockManager], Moves | None]
 
 
 class HostStore:
@@ -41,15 +42,15 @@ class HostStore:
     def set_failed(self, value: bool) -> None:
         self.manager.status[FAILED] = int(value)
 
-    def edit(self, sequences: list[int], edit: Edit) -> None:
-        """Applies an edit to the block manager. It may change those sequences, and take one page."""
+    def edit(self, sequences: list[int], edit: Edit, taken: int = 1) -> None:
+        """Applies an edit to the block manager. It may change those sequences, and take that many pages."""
 
         def change(save: Save) -> None:
-            self.manager.save(save, np.array(sequences), 1, self.limits)
-            if copy := edit(self.manager):
+            self.manager.save(save, np.array(sequences), taken, self.limits)
+            if moves := edit(self.manager):
                 for pool in self.pools:
-                    pool.save(save, copy[1])  # it may have been let go just now
-                    pool.copy_page(*copy)
+                    pool.save(save, np.unique(moves.targets // self.limits.page_size))  # perhaps let go just now
+                    pool.scatter(moves.targets, pool.gather(moves.sources))
 
         all_or_nothing(change)
 
@@ -126,13 +127,16 @@ class GpuStore(HostStore):
             raise ValueError("only the append and attend of a KVCache can be captured in a graph")
         return to_numpy(array)
 
-    def edit(self, sequences: list[int], edit: Edit) -> None:
+    def edit(self, sequences: list[int], edit: Edit, taken: int = 1) -> None:
         edited = BlockManager(*map(self.download, self.manager))
-        copy = edit(edited)
+        moves = edit(edited)
+        writes = (
+            [partial(pool.scatter, moves.targets, pool.gather(moves.sources)) for pool in self.pools] if moves else []
+        )
 
         def commit() -> None:
-            for pool in self.pools if copy else ():
-                pool.copy_page(*copy)  # type: ignore[misc]
+            for write in writes:
+                write()
             for array, values in zip(self.manager, edited, strict=True):
                 array.set(values)
             self._remember(edited)

@@ -1,4 +1,4 @@
-"""Check the arguments of an append."""
+"""Check the arguments that give or name tokens."""
 
 from typing import Any, NamedTuple
 
@@ -68,3 +68,16 @@ def check_tokens(
         if cu_seqlens.size != count + 1:
             raise ValueError(f"cu_seqlens must have {count + 1} entries for {count} sequences, got {cu_seqlens.size}")
     return Tokens(k, v, count, sequences.check_lengths("lengths", lengths, count, gpu_id, rows, cu_seqlens), cu_seqlens)
+
+
+def check_kept(tokens: Any, kv_heads: int) -> np.ndarray:
+    """The argument of `keep`, on the host, as (1 or kv_heads, count)."""
+    kept = arrays.to_numpy(arrays.as_array("tokens", tokens)) if arrays.is_array(tokens) else np.asarray(tokens)
+    if kept.size and kept.dtype.kind not in "iu":
+        raise TypeError(f"tokens must be integer indices, got dtype {kept.dtype}")
+    if kept.shape[:-1] not in ((), (1,), (kv_heads,)) or not kept.ndim:
+        raise ValueError(f"tokens must be (count,) or ({kv_heads}, count), got shape {kept.shape}")
+    kept = np.atleast_2d(kept).astype(np.int64)
+    if (kept[:, 1:] <= kept[:, :-1]).any():
+        raise ValueError("tokens must rise, with none given twice; sort them")
+    return kept

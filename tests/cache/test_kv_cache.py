@@ -175,7 +175,7 @@ def test_a_refusal_leaves_the_cache_as_it_was(device, attempt, error, cause):
 
 @both_devices
 def test_what_a_window_has_recycled_cannot_be_asked_for(device):
-    (q, k, v), cache = tokens(device, 2, 20), make(device, window=(5, 0))
+    (q, k, v), cache = tokens(device, 2, 20), make(device, window=(5, 0), pages=12)
     cache.append(k, v)
     cache.append(k[:, :, :1], v[:, :, :1])
     assert cache.read(0)[0].shape[1] == 9
@@ -188,6 +188,58 @@ def test_what_a_window_has_recycled_cannot_be_asked_for(device):
         cache.attend(q[:, :, :1], bias=[0.0])
     with pytest.raises(ValueError, match="0 or at least 17"):
         cache.truncate(0, 16)
+
+
+@both_devices
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_window_can_undo_as_many_appends_as_max_length_has_room_for(device, page_size):
+    (q, k, v), cache = tokens(device, 2, 70), make(device, max_length=40, window=(5, 0), page_size=page_size)
+    for i in range(69):
+        cache.append(k[:, :, i : i + 1], v[:, :, i : i + 1])
+    for sequence in range(2):
+        cache.truncate(sequence, 69 - (40 - 5))
+    cache.append(k[:, :, 34:35], v[:, :, 34:35])
+    expected = accuracy.expect(q[:, :, 34:35], k[:, :, :35], v[:, :, :35], window=(5, 0))
+    assert_meets(expected, [cache.attend(q[:, :, 34:35])])
+
+
+@both_devices
+@pytest.mark.parametrize("settings", [{}, {"quantized": True}, {"latent": True, "dtype": BF16}], ids=str)
+def test_each_head_keeps_its_own_tokens(device, settings):
+    (q, k, v), cache = tokens(device, 1, 30, dtype=settings.get("dtype", F16)), make(device, **settings)
+    cache.append(k, *[v][: "latent" not in settings], sequences=[0])
+    cache.fork(0, 1)
+    before, kept = [host(x) for x in cache.read(0)], np.array([[0, 1, 2, 3, 4, 9, 29], [0, 1, 2, 3, 11, 12, 28]])
+    cache.keep(0, *on(device, kept))
+    assert (cache.lengths.tolist(), cache.free_pages) == ([7, 30], 32 - 8 - 1)
+    for now, of_fork, was in zip(cache.read(0), cache.read(1), before, strict=True):
+        assert_same_bits(now, np.take_along_axis(was, kept[..., None], 1))
+        assert_same_bits(of_fork, was)
+    options = {"alibi_slopes": [0.5, 0.1, 0.2, 0]}  # which sees the new positions
+    expected = accuracy.expect(q[0, :, :2], *cache.read(0), causal=True, **options)
+    assert_meets(expected, [cache.attend(q[:, :, :2], sequences=[0], **options)[0]])
+
+
+@pytest.mark.parametrize(
+    ("kept", "error", "cause"),
+    [
+        ([0, 10], ValueError, "from 0 to 9"),
+        ([-1, 2], ValueError, "from 0 to 9"),
+        ([2, 1], ValueError, "must rise"),
+        ([1, 1], ValueError, "must rise"),
+        ([True, False], TypeError, "integer indices"),
+        ([[0], [1], [2]], ValueError, r"\(count,\) or \(2, count\)"),
+        (3, ValueError, r"got shape \(\)"),
+    ],
+    ids=str,
+)
+def test_bad_tokens_to_keep(kept, error, cause):
+    cache = make("cpu")
+    cache.append(*tokens("cpu", 2, 10)[1:])
+    before = contents(cache)
+    with pytest.raises(error, match=cause):
+        cache.keep(0, kept)
+    assert contents(cache) == before
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,7 @@ from attnkit.cache.tokens import Tokens
 from attnkit.verify import accuracy
 
 COUNT, MAX_LENGTH, ROWS, DIM = 3, 24, 9, 32
+AMPLE_PAGES = COUNT * (MAX_LENGTH + 1)
 numbers = st.integers(0, COUNT - 1)
 
 
@@ -23,7 +24,11 @@ class Runs(RuleBasedStateMachine):
 
     device = "cpu"
 
-    @initialize(page_size=st.sampled_from([1, 3, 4]), pages=st.integers(4, 16), window=st.sampled_from([None, 0, 5]))
+    @initialize(
+        page_size=st.sampled_from([1, 3, 4]),
+        pages=st.integers(4, 16) | st.just(AMPLE_PAGES),
+        window=st.sampled_from([None, 0, 5]),
+    )
     def start(self, page_size, pages, window):
         self.page_size, self.pages, self.left = page_size, pages, window
         self.window = None if window is None else (window, 0)
@@ -46,7 +51,7 @@ class Runs(RuleBasedStateMachine):
             action()
             self.lists = lists
             return True
-        with pytest.raises(ValueError, match="is full" if allowed else "max_length|must be"):
+        with pytest.raises(ValueError, match="is full" if allowed else "max_length|must be|must keep"):
             action()
         return False
 
@@ -58,6 +63,8 @@ class Runs(RuleBasedStateMachine):
             tokens = self.lists[number]
             unseen = 0 if self.left is None or not count else max(0, len(tokens) - self.left)
             allowed &= not count or len(tokens) - unseen + count <= MAX_LENGTH
+            if self.pages == AMPLE_PAGES:  # then a window recycles only what it has no room for
+                unseen = min(unseen, max(0, len(tokens) + count - MAX_LENGTH))
             stale = unseen - unseen % self.page_size
             changed[number] = tokens = [(*token[:2], None) for token in tokens[:stale]] + tokens[stale:]
             for row in range(count):
@@ -84,6 +91,18 @@ class Runs(RuleBasedStateMachine):
         self.attempt(
             lambda: self.cache.truncate(number, length), {number: self.with_own_last_page(tokens[:length])}, allowed
         )
+
+    @rule(number=numbers, dropped=st.sets(st.integers(0, MAX_LENGTH), min_size=1))
+    def keep(self, number, dropped):
+        tokens = self.lists[number]
+        start = sum(page is None for _, _, page in tokens)
+        kept = [i for i in range(len(tokens) - start) if i not in dropped]
+        first_moved = next((i for i, source in enumerate(kept) if source != i), len(kept))
+        left = tokens[: start + first_moved - first_moved % self.page_size] if kept else []
+        for i in kept[len(left) - start :] if kept else ():
+            left.append((*tokens[start + i][:2], left[-1][2] if len(left) % self.page_size else object()))
+        allowed = not (start and kept) or len(kept) >= self.left
+        self.attempt(lambda: self.cache.keep(number, kept), {number: left}, allowed)
 
     @rule(number=numbers)
     def free(self, number):
@@ -124,7 +143,7 @@ class RunsAsIfReplayed(Runs):
             raise ValueError("it is full, or past max_length")
 
 
-QUICK = settings(max_examples=25, stateful_step_count=30)
+QUICK = settings(max_examples=40, stateful_step_count=30)
 
 
 @both_devices

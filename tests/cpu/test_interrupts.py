@@ -130,7 +130,7 @@ def contents(cache):
 
 @both_devices
 @pytest.mark.parametrize("settings", [{}, {"window": (5, 0), "quantized": True}], ids=str)
-@pytest.mark.parametrize("change", ["append", "append one", "truncate", "fork"])
+@pytest.mark.parametrize("change", ["append", "append one", "truncate", "fork", "keep"])
 def test_an_interrupted_change_to_a_cache_is_whole_or_not_at_all(device, settings, change):
     _, k, v = on(device, *Shape(3, 1, 1, 1, 14, 8, 8).random_inputs(F32))
     first = attnkit.KVCache(3, 1, 8, 40, page_size=4, device=device, **settings)
@@ -143,6 +143,7 @@ def test_an_interrupted_change_to_a_cache_is_whole_or_not_at_all(device, setting
         "append one": lambda cache: cache.append(v[:, :, :1], k[:, :, :1], lengths=[1, 1, 0]),
         "truncate": lambda cache: cache.truncate(1, 14 if settings else 10),
         "fork": lambda cache: cache.fork(1, 2),
+        "keep": lambda cache: cache.keep(1, [0, 1, 2, 3, 4, 6, 7, 11, 15]),
     }[change]
 
     def now_and_later(cache):

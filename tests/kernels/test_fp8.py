@@ -19,7 +19,12 @@ SHAPE = Shape(1, 2, 1, 130, 300, 64, 64)
 LONG = Shape(1, 1, 1, 130, 131072, 128, 128)
 
 
-@pytest.fixture(params=[pytest.param("emulated", marks=[needs_nvrtc, pytest.mark.slow]), pytest.param("card", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=[
+        pytest.param("emulated", marks=[needs_nvrtc, pytest.mark.slow]),
+        pytest.param("card", marks=pytest.mark.gpu),
+    ]
+)
 def hopper(request):
     """Runs a test in the emulator, so that CI has it, and on a card."""
     if request.param == "card":

@@ -27,10 +27,20 @@ struct Change {
     is_allowed = tokens >= 0 && needed + tokens <= manager.max_length &&
                  manager.starts[sequence] + length + tokens <= MAX_OFFSET;
     if (!is_allowed || tokens == 0) return;
-    dropped = (length - needed) / page_size;
+    dropped = (length - (manager.recycles_late ? min(i64(length), manager.max_length - tokens) : needed)) / page_size;
     added = ceil_div(length + tokens, page_size) - held;
   }
 };
+
+// pages[i] = pages[i + by]. A batch of loads goes ahead of its stores, or each load would wait for the last.
+INLINE void move_down(int* pages, int count, int by) {
+  for (int first = 0; first < count; first += 32) {
+    int batch[32];
+    UNROLL for (int i = 0; i < 32; ++i) batch[i] = pages[min(first + i, count - 1) + by];
+    UNROLL for (int i = 0; i < 32; ++i)
+      if (first + i < count) pages[first + i] = batch[i];
+  }
+}
 
 extern "C" __global__ __launch_bounds__(THREADS) void allocate(const BlockManager manager, const Batch batch) {
   ptx::griddepcontrol_launch_and_wait();
@@ -59,7 +69,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void allocate(const BlockManage
       return;
     }
     const int kept = change.held - change.dropped;
-    for (int i = 0; change.dropped && i < kept; ++i) change.pages[i] = change.pages[i + change.dropped];
+    if (change.dropped) move_down(change.pages, kept, change.dropped);
     const int top = change.added ? atomicAdd(&shared.free_count, -change.added) : 0;
     for (int i = 0; i < change.added; ++i)
       manager.ref_counts[change.pages[kept + i] = manager.free_pages[top - 1 - i]] = 1;

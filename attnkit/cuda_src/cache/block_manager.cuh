@@ -12,6 +12,7 @@ struct BlockManager {
   i64 *starts, *lengths;
   int *table, *ref_counts, *free_pages;
   i64 max_pages, page_size, max_length, window;  // `window` is -1 if there is none
+  int recycles_late;
 };
 
 // The new tokens of one append. Entry i of the batch goes to sequence targets[i].
