@@ -5,12 +5,14 @@ from types import ModuleType
 
 from attnkit import gallery, reference
 from attnkit.api import Explanation, attention, explain
+from attnkit.autodiff.jvp import attention_jvp
 from attnkit.autodiff.vjp import Gradients, attention_backward, attention_vjp
 from attnkit.cache.kv_cache import KVCache
 from attnkit.core.stage import Stage
 from attnkit.dispatch.registry import stage, stages
 from attnkit.merging import merge, merge_vjp
 from attnkit.selection import top_blocks
+from attnkit.stats import Stats, attention_stats
 from attnkit.utils.errors import CompileError, KernelError, UnsupportedError
 from attnkit.utils.version import __version__ as __version__
 from attnkit.variants.table import Table, table
@@ -22,10 +24,13 @@ __all__ = [
     "KVCache",
     "KernelError",
     "Stage",
+    "Stats",
     "Table",
     "UnsupportedError",
     "attention",
     "attention_backward",
+    "attention_jvp",
+    "attention_stats",
     "attention_vjp",
     "explain",
     "gallery",

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import replace
 
-from attnkit import api
+from attnkit import api, stats
 from attnkit.arguments import emulated
 from attnkit.arguments.call import Call, any_on_gpu, check_call
 from attnkit.arguments.indices import check_entries
@@ -177,6 +177,22 @@ class KVCache:
                 result = api.run(_with_known_lengths(call, chosen, known, options), stage, return_lse, out)
             self._history.attend(chosen)
             return result
+
+    def stats(
+        self, q: Array, *, sequences: Any = None, causal: bool = True, stage: str | Stage | None = None, **options: Any
+    ) -> stats.Stats:
+        """`attnkit.attention_stats` for the call of `attend` with the same arguments.
+
+        The last axis of `key_mass` has the tokens that `read` gives, and then zeros up to the most that there can be.
+        """
+        with self._lock, cuda_runtime.using(self._gpu_id), streams.borrowing(q, *options.values()):
+            if self._is_emulated and emulated.is_on_host(q):
+                return emulated.with_copies(self.stats, q, sequences=sequences, causal=causal, stage=stage, **options)
+            q, targets = check_like_cache("q", q, self._dtype, self._gpu_id), self._targets(sequences)
+            known, chosen = self._begin(), ALL if targets is None else targets
+            call = self._check_call(q, targets, causal, options)
+            self._check_positions(call, chosen, known, options.get("q_offset") is not None)
+            return stats.run(_with_known_lengths(call, chosen, known, options), stage)
 
     def read(self, sequence: int) -> tuple[Array, Array]:
         """Copies of the keys and values that a sequence still holds, as `attend` sees them: (kv_heads, tokens, dim)."""

@@ -10,12 +10,15 @@ import numpy as np
 from attnkit.core.problem import MAX_DIM, Operands, Problem
 from attnkit.device.formats import FORMATS
 
-Op: TypeAlias = Literal["forward", "decode", "backward"]
+Op: TypeAlias = Literal["forward", "decode", "backward", "jvp", "stats"]
 # `run(problem, operands)` fills `operands.out` and the row statistics. No axis of the problem is empty.
 #
 # Going backward it is `run(problem, operands, backward)`, and fills the gradients from `operands.out` and
 # `operands.lse`. `row_max` and `row_sum` are given only if this stage's forward kernel made them. There is at least one
 # query and one sequence. If there are no keys, only `d_sinks` is left to fill.
+#
+# For "jvp" and "stats" the third argument is a `Tangents` or a `StatsOperands`, and no axis is empty. "stats" has no
+# `out`, and its `v` only stands in.
 Run: TypeAlias = Callable[..., None]
 
 

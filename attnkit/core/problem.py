@@ -103,6 +103,24 @@ class BackwardOperands(NamedTuple):
     param_grads: ParamGrads | None = None  # 0 at first
 
 
+class Tangents(NamedTuple):
+    """The further arrays of a Jacobian-vector product, shaped as in `Operands`. It writes the last two."""
+
+    q: Array
+    k: Array
+    v: Array
+    out: Array
+    lse: Array | None
+
+
+class StatsOperands(NamedTuple):
+    """What a kernel for `attention_stats` writes beside `lse`. They are contiguous, and of the problem's `acc_dtype`."""
+
+    row_max: Array  # like `lse`
+    entropy: Array
+    key_mass: Array  # (kv_batch, heads, kv_len)
+
+
 class Sequences(NamedTuple):
     """Where each sequence lies. Each field is a host array with an integer per sequence."""
 
@@ -221,6 +239,19 @@ class Problem(Struct, frozen=True):
     def group(self) -> int:
         """Query heads per key head."""
         return self.heads // (self.kv_heads or 1)
+
+    @property
+    def kv_batch(self) -> int:
+        """Sequences in pages have keys of their own, even if their queries are packed."""
+        return self.sequences if self.page_size else self.batch
+
+    @property
+    def mass_bits(self) -> int:
+        """The fraction bits of the integers in which `key_mass` is summed, so that the order does not matter.
+
+        A key can get a weight of 1 from each query, and that must fit in 62 bits. float64 has a second such limb.
+        """
+        return 42 if self.q_len < 2**20 and not self.deterministic else 62 - (MAX_LENGTH - 1).bit_length()
 
     @property
     def rows(self) -> int:

@@ -186,3 +186,19 @@ class Decode(CpuKernel):
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
         vectors, sizes = _module("intrinsics.vector").HOST.name, self.splits(problem, operands).configuration()
         return {**super().configuration(problem, operands), "vectors": vectors, **sizes}
+
+
+class Jvp(CpuKernel):
+    op = "jvp"
+    module_name = "jvp"
+
+    def run(self, problem: Problem, operands: Operands, *tangents: Any) -> None:
+        _module("host.walk_jobs").run_jvp(problem, operands, *tangents, self.max_threads())
+
+
+class Stats(CpuKernel):
+    op = "stats"
+    module_name = "stats"
+
+    def run(self, problem: Problem, operands: Operands, *results: Any) -> None:
+        _module("host.walk_jobs").run_stats(problem, operands, *results, self.max_threads())

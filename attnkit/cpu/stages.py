@@ -48,7 +48,7 @@ class CpuSimd(CpuStage):
 
     def kernels(self) -> list[Kernel]:
         forward = cpu.Simd(self.block_q, self.block_kv, threads=1)
-        return [*_for_indices(1), forward, cpu.SimdBackward(forward, threads=1)]
+        return [*_for_indices(1), forward, cpu.SimdBackward(forward, threads=1), *_untiled(1)]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,13 @@ class CpuParallel(CpuSimd):
         forward = cpu.Simd(self.block_q, self.block_kv, threads=self.threads)
         # Whoever sets the tiles means to run the kernel that has them.
         others = [] if self.tuned_settings else [cpu.Amx(threads=self.threads), cpu.Decode(threads=self.threads)]
-        return [*_for_indices(self.threads), *others, forward, cpu.SimdBackward(forward, threads=self.threads)]
+        backward = cpu.SimdBackward(forward, threads=self.threads)
+        return [*_for_indices(self.threads), *others, forward, backward, *_untiled(self.threads)]
+
+
+def _untiled(threads: int | None) -> list[Kernel]:
+    """These choose their own tiles."""
+    return [cpu.Jvp(threads=threads), cpu.Stats(threads=threads)]
 
 
 def _for_indices(threads: int | None) -> list[Kernel]:

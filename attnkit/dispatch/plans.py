@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from attnkit.core.kernel import Decoded, Kernel, Op
-from attnkit.core.problem import BackwardOperands, Operands, Problem
+from attnkit.core.problem import BackwardOperands, Operands, Problem, StatsOperands, Tangents
 from attnkit.core.stage import Stage
 from attnkit.device import arrays, launch
 from attnkit.dispatch import registry, tuning
@@ -102,6 +102,30 @@ class Plan:
             param_grads = backward.param_grads and backward.param_grads.sums
             checked.fill((backward.d_q, backward.d_sinks), (backward.d_k, backward.d_v), param_grads)
 
+    def jvp(self, problem: Problem, operands: Operands, tangents: Tangents) -> None:
+        """Fills `out`, any `lse`, and their tangents, likewise."""
+        checked = invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
+        if problem.is_empty:
+            _attend_to_nothing(problem, operands)
+            for tangent in (tangents.out, *([] if tangents.lse is None else [tangents.lse])):
+                arrays.fill_with_zeros(tangent)
+        else:
+            self._run(problem, self.kernel.prepare(problem, checked.operands if checked else operands), tangents)
+        if checked:
+            checked.fill((operands.out, operands.lse, tangents.out, tangents.lse))
+
+    def stats(self, problem: Problem, operands: Operands, stats: StatsOperands) -> None:
+        """Fills `lse` and the other statistics, likewise."""
+        checked = invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
+        if problem.is_empty:
+            _fill_lse_of_nothing(problem, operands)
+            for array, value in ((stats.row_max, -np.inf), (stats.entropy, 0), (stats.key_mass, 0)):
+                array.fill(value)
+        else:
+            self._run(problem, self.kernel.prepare(problem, checked.operands if checked else operands), stats)
+        if checked:
+            checked.fill((operands.lse, stats.row_max, stats.entropy), (stats.key_mass,))
+
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
         """The choices that `forward` would make."""
         if problem.is_empty:
@@ -130,6 +154,10 @@ def _the_rest(problem: Problem) -> Problem:
 
 def _attend_to_nothing(problem: Problem, operands: Operands) -> None:
     arrays.fill_with_zeros(operands.out)
+    _fill_lse_of_nothing(problem, operands)
+
+
+def _fill_lse_of_nothing(problem: Problem, operands: Operands) -> None:
     if operands.lse is not None:
         operands.lse.fill(-np.inf)
         if operands.sinks is not None:

@@ -120,6 +120,8 @@ def _kernel(rung: Stage, problem: Problem, op: Op) -> Kernel | str:
     if rung.device != problem.device:
         move = "cupy.asarray" if rung.device == "gpu" else "cupy.asnumpy"
         return f"the arrays are on the {problem.device.upper()} ({move} moves them)"
+    if op in ("jvp", "stats"):  # these need no forward pass
+        return rung.kernel_for(op, problem)
     forward = rung.kernel_for("forward", problem)
     if isinstance(forward, str):
         is_all_decoded = problem.quantized or problem.few_queries

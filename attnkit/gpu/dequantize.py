@@ -1,6 +1,7 @@
 """Long queries on an 8-bit cache: its keys and values are dequantized into scratch memory for a forward kernel."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -10,7 +11,6 @@ from attnkit.core.problem import MAX_SPLIT_QUERIES, Operands, Problem
 from attnkit.device import cuda_runtime, launch, structs
 from attnkit.device.launch import Function
 from attnkit.gpu.abi import params
-from attnkit.gpu.abi.params import Arguments
 from attnkit.gpu.kernel import GpuKernel
 from attnkit.gpu.programs import program_for
 from attnkit.utils.sizes import ceil_div, round_up
@@ -46,13 +46,14 @@ def _dequantized(problem: Problem) -> Problem:
 
 
 class Dequantized(Kernel):
-    """The host half of cuda_src/cache/dequantize.cu, followed by a forward kernel."""
+    """The host half of cuda_src/cache/dequantize.cu, followed by a forward kernel or by that of the statistics."""
 
     def __init__(self, forward: GpuKernel) -> None:
         self.forward, self.dtypes, self.max_dim = forward, forward.dtypes, forward.max_dim
+        self.op = forward.op
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        if not (problem.quantized and _may_be_worthwhile(problem)):
+        if not (problem.quantized and (self.op == "stats" or _may_be_worthwhile(problem))):
             return self.forward.why_unsupported(problem) or "it is for an 8-bit cache"
         return self.forward.why_unsupported(_dequantized(problem))
 
@@ -67,17 +68,17 @@ class Dequantized(Kernel):
         program = program_for(plain, _FILE, cuda_runtime.current_gpu().architecture, words=words, threads=_THREADS)
         dequantize, attend = Function(program, "dequantize", _THREADS), self.forward.plan(_dequantized(problem))
 
-        def run(problem: Problem, operands: Operands) -> None:
+        def run(problem: Problem, operands: Operands, *further: Any) -> None:
             rows = _page_count(problem), problem.kv_heads, _PAGE_SIZE
             k, v = (launch.scratch((*rows, round_up(x, _VECTOR)), problem.dtype) for x in (problem.dim, problem.v_dim))
             table = launch.scratch((problem.sequences, rows[0] // problem.sequences), np.int32)
-            arguments = Arguments(problem)
+            arguments = self.forward.arguments_type(problem)
             arguments.set_arrays(problem, operands, None)
             arguments.set_sizes(problem)
             scratch = _ScratchPages(k=k.data.ptr, v=v.data.ptr, table=table.data.ptr, max_pages=table.shape[1])
             dequantize(rows[0] * problem.kv_heads, p=arguments.p, scratch=scratch)
             pools = {"k": k[..., : problem.dim], "v": v[..., : problem.v_dim], "k_scales": None, "v_scales": None}
-            attend(_dequantized(problem), replace(operands, page_table=table, **pools))
+            attend(_dequantized(problem), replace(operands, page_table=table, **pools), *further)
 
         return run
 

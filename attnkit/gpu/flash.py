@@ -33,8 +33,8 @@ class Forward(GpuKernel):
             problem,
             "forward/3_flash.cu",
             gpu.architecture,
-            block_q=self.block_q or tiling.fitted(problem, _resident_rows(problem, v_dim)),
-            block_kv=self.block_kv or _streamed_rows(problem),
+            block_q=self.block_q or tiling.fitted(problem, resident_rows(problem, v_dim)),
+            block_kv=self.block_kv or streamed_rows(problem),
             v_dim=v_dim,
             max_shared_bytes=gpu.shared_bytes,
         )
@@ -64,17 +64,17 @@ class Backward(GpuBackward):
             dim=dim,
             v_dim=v_dim,
             block_resident=tiling.fitted(
-                problem, _resident_rows(problem, gradients.columns(dim, v_dim)), not gradients.makes_d_q
+                problem, resident_rows(problem, gradients.columns(dim, v_dim)), not gradients.makes_d_q
             ),
-            block_streamed=_streamed_rows(problem),
+            block_streamed=streamed_rows(problem),
         )
         return self.function(program, "flash_backward", (SIDE, SIDE))
 
 
-def _resident_rows(problem: Problem, columns: int) -> int:
+def resident_rows(problem: Problem, columns: int) -> int:
     row_bytes = columns * problem.acc_dtype.itemsize
     return next((rows for rows in (64, 32) if rows * row_bytes <= _OUTPUT_TILE_BYTES), SIDE)
 
 
-def _streamed_rows(problem: Problem) -> int:
+def streamed_rows(problem: Problem) -> int:
     return 256 // problem.acc_dtype.itemsize

@@ -97,10 +97,10 @@ class Forward(GpuKernel):
         tiles = self.tiles(problem)
         q_blocks = tiling.block_count(problem, _QUERY_ROWS)
         if problem.page_size:
-            kv_batch, kv_blocks = problem.sequences, ceil_div(problem.kv_len, tiles.block_kv)
+            kv_blocks = ceil_div(problem.kv_len, tiles.block_kv)
         else:
-            kv_batch, kv_blocks = problem.batch, tiling.block_count(problem, tiles.block_kv, of_keys=True)
-        queries, keys = problem.batch * problem.heads * q_blocks, kv_batch * problem.kv_heads * kv_blocks
+            kv_blocks = tiling.block_count(problem, tiles.block_kv, of_keys=True)
+        queries, keys = problem.batch * problem.heads * q_blocks, problem.kv_batch * problem.kv_heads * kv_blocks
         q_bytes, k_bytes, v_bytes = tiles.block_bytes()
         return _Grid(
             Scheduler(order.work_items(problem, gpu, tiles.block_q), gpu),

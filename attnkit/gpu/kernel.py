@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 from msgspec.structs import replace
 
 from attnkit.core.kernel import Kernel, Run
-from attnkit.core.problem import BackwardOperands, Operands, Problem
+from attnkit.core.problem import Operands, Problem
 from attnkit.device import cuda_compiler, cuda_runtime
 from attnkit.device.arrays import copy_bytes, is_misaligned
 from attnkit.device.cuda_compiler import Program
@@ -29,6 +29,7 @@ class GpuKernel(Kernel):
     """The host half of a `.cu` file, in three steps. Each is taken again only when what it depends on has changed."""
 
     takes_int8_cache: ClassVar[bool] = False
+    arguments_type: ClassVar[type[Arguments]] = Arguments
 
     edit: Callable[[Program], Program] | None = None  # of its own program: a user's source, or one more macro
 
@@ -42,7 +43,7 @@ class GpuKernel(Kernel):
 
     @abstractmethod
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
-        """Queues the functions. `backward` are the `BackwardOperands`, if there are any."""
+        """Queues the functions. `backward` are the operation's further arrays, such as the `BackwardOperands`."""
 
     def why_unsupported(self, problem: Problem) -> str | None:
         if problem.quantized and not self.takes_int8_cache:
@@ -102,12 +103,12 @@ class _Runner(threading.local):
     """Runs a kernel on the problems of one plan. Each thread has its own arguments, and patches them at each call."""
 
     def __init__(self, kernel: GpuKernel, gpu: Gpu, problem: Problem) -> None:
-        self.kernel, self.gpu, self.arguments = kernel, gpu, Arguments(problem)
+        self.kernel, self.gpu, self.arguments = kernel, gpu, kernel.arguments_type(problem)
         self.prelude = prelude_for(problem, gpu)
         self.builds: dict[tuple[Any, ...], list[Function]] = {}  # by alignment
         self.last: tuple[Problem, list[Function], Any] | None = None  # the last call's problem, functions and grid
 
-    def run(self, problem: Problem, operands: Operands, backward: BackwardOperands | None = None) -> None:
+    def run(self, problem: Problem, operands: Operands, backward: Any = None) -> None:
         arguments, last, self.last = self.arguments, self.last, None  # a call that is interrupted leaves none
         if arguments.set_arrays(problem, operands, backward) or not last:
             if not (functions := self.builds.get(alignment := arguments.alignment())):

@@ -13,13 +13,16 @@ from attnkit.gpu import (
     hopper,
     hopper_decode,
     hopper_wide,
+    jvp,
     mma,
     mma_backward,
     mma_float32,
     mma_wide,
+    stats,
     three_pass,
 )
 from attnkit.gpu.dequantize import Dequantized
+from attnkit.gpu.kernel import GpuKernel
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,11 @@ class GpuStage(Stage):
     def unless_tiled(self, *kernels: Kernel) -> list[Kernel]:
         """Whoever sets a stage's tiles means to run the kernel that has them, so then these others are left out."""
         return [] if self.tuned_settings else [*kernels]
+
+
+def _others(of_jvp: GpuKernel, of_stats: GpuKernel) -> list[Kernel]:
+    """The kernels of the JVP and of the statistics. They choose their own tiles."""
+    return [of_jvp, of_stats, Dequantized(of_stats)]
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,8 @@ class GpuFlash(GpuStage):
     block_kv: int | None = setting(range(flash.SIDE, 129, flash.SIDE))
 
     def kernels(self) -> list[Kernel]:
-        return [flash.Forward(self.block_q, self.block_kv), *self.unless_tiled(decode.Simt()), flash.Backward()]
+        forward, others = flash.Forward(self.block_q, self.block_kv), _others(jvp.Flash(), stats.Simt())
+        return [forward, *self.unless_tiled(decode.Simt()), flash.Backward(), *others]
 
 
 @dataclass(frozen=True)
@@ -89,7 +98,9 @@ class GpuMma(GpuStage):
         forward = mma.Forward(self.block_q, self.block_kv), mma.ForwardFloat32(self.block_q, self.block_kv)
         wide = mma_wide.Forward(), mma_wide.Decode(), mma_wide.Backward()
         for_caches = decode.Mma(), decode.SimtFloat32(), *map(Dequantized, forward)
-        return [*forward, mma_backward.Backward(), mma_float32.Backward(), *self.unless_tiled(*for_caches, *wide)]
+        backward = mma_backward.Backward(), mma_float32.Backward()
+        others = _others(jvp.Mma(), stats.TensorCores(uses_wgmma=False))
+        return [*forward, *backward, *self.unless_tiled(*for_caches, *wide), *others]
 
 
 @dataclass(frozen=True)
@@ -109,7 +120,9 @@ class GpuHopper(GpuStage):
         wide = hopper_wide.Forward(), hopper_wide.Decode(), hopper_wide.Backward()
         for_caches = hopper_decode.Decode(), decode.Mma(), Dequantized(forward)
         # Short sequences, and small blocks of `indices`, have too few rows for `wgmma`.
-        return [forward, backward, mma_backward.Backward(), *self.unless_tiled(*for_caches, mma.Forward(), *wide)]
+        untiled = self.unless_tiled(*for_caches, mma.Forward(), *wide)
+        others = _others(jvp.Hopper(), stats.TensorCores(uses_wgmma=True))
+        return [forward, backward, mma_backward.Backward(), *untiled, *others]
 
 
 @dataclass(frozen=True)

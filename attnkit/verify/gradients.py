@@ -56,7 +56,7 @@ def expect_from(
     with np.errstate(all="ignore"):
         for piece in pieces:
             cotangents = to_numpy(four_axes(d_out, call.layout)[piece.rows]).astype(float), d_lse[piece.rows]
-            slopes = _slopes(piece)
+            slopes = slopes_of_scores(piece)
             terms, term_sizes, lse = _terms(piece, *cotangents, np.asarray)
             _add(truth, piece, cotangents[0], terms, slopes, np.asarray)
             _add(plain, piece, cotangents[0], _terms(piece, *cotangents, rounded)[0], slopes, rounded)
@@ -95,7 +95,7 @@ class _Read:
         self.table, self.indices = table, indices
 
 
-def _slopes(piece: Piece) -> dict[Hashable, Any]:
+def slopes_of_scores(piece: Piece) -> dict[Hashable, Any]:
     """The derivatives of the final scores by "scores", "bias", "alibi_slopes" and each `_Read`."""
 
     def source(name: Hashable, values: Any) -> Any:

@@ -13,7 +13,7 @@ LAYERS = [
     {"fragments"},
     {"flash", "mma", "hopper"},
     {"wide", "fp8"},
-    {"forward", "backward", "decode", "cache", "layers", "tools"},
+    {"forward", "backward", "decode", "jvp", "stats", "cache", "layers", "tools"},
     {"sparse"},
     {"attnkit.cuh"},
     {"draft.cu"},

@@ -82,6 +82,15 @@ JOB = Record(
 )
 DECODE_JOB = Record(*_FORWARD, *fields("partials lists_at phase causal acc_bytes input_bytes v_in_k"))
 SPARSE_JOB = Record(*_FORWARD, *_SPARSE, *fields("block_kv"))
+# For the kernels that take their blocks from walk.py.
+_WALK = [
+    *_FORWARD,
+    *fields("indices", TENSOR.structure),
+    *fields("index_queries index_keys index_count heads_per_index block_kv threads"),
+]
+# A JVP has two of these. The second has the tangents as its q, k, v and out, and buffers of its own.
+JVP_JOB = Record(*_WALK, *fields("tangent_job t_lse t_scores_at planes_at plane_bytes find_derivatives"))
+STATS_JOB = Record(*_WALK, *fields("max_scores entropy key_mass limbs limb_count limbs_at"), *fields("one", c_double))
 _BACKWARD = [
     *_ATTENTION,
     *fields("d_out d_q d_k d_v", TENSOR.structure),
@@ -99,4 +108,5 @@ SEQUENCE = Record(*fields("first_task"), *fields(" ".join(Sequences._fields)))
 # Numba can read a global, but not an attribute of one.
 JOB_TYPE, DECODE_JOB_TYPE, BACKWARD_JOB_TYPE = JOB.type, DECODE_JOB.type, BACKWARD_JOB.type
 SPARSE_JOB_TYPE, SPARSE_BACKWARD_JOB_TYPE = SPARSE_JOB.type, SPARSE_BACKWARD_JOB.type
+JVP_JOB_TYPE, STATS_JOB_TYPE = JVP_JOB.type, STATS_JOB.type
 SEQUENCE_TYPE, SEQUENCE_BYTES = SEQUENCE.type, SEQUENCE.dtype.itemsize

@@ -55,7 +55,7 @@ def run(
 ) -> None:
     """Runs the kernel of `simd`: cpu/simd.py, a user's copy, or amx.py. `sequences` replaces the problem's own."""
     if sequences is None:
-        table = _cached_table(problem, operands, problem.heads, plan.lanes)
+        table = cached_table(problem, operands, problem.heads, plan.lanes)
     else:
         table = _table(sequences, problem.heads, plan.lanes)
     keys = plan.block_kv if plan.on_amx else min(plan.block_kv, problem.kv_len)
@@ -79,7 +79,7 @@ def _table(sequences: Sequences, heads: int, lanes: int) -> sequence_table.Seque
     return sequence_table.build(sequences, heads * ceil_div(sequences.q_padded_length, lanes))
 
 
-_cached_table = sequence_table.cached_by_placement(_table)
+cached_table = sequence_table.cached_by_placement(_table)
 
 
 def _amx_scale_factors(q_scale: float, score_scale: float) -> tuple[float, float]:

@@ -96,9 +96,12 @@ struct GatheredHead : Head {
   template <class T> INLINE PackedMatrix<T> rows_of(const Tensor<T>& array, int first_column = 0) const {
     return {&Head::rows_of(array)(first_query, first_column), array.head_stride, array.row_stride, array.column_stride};
   }
+  INLINE auto keys_of(const Params& p, const KeyTensor& array) const {
+    return GatheredMatrix(Head::keys_of(p, array), keys);
+  }
   INLINE auto q(const Params& p) const { return rows_of(p.q); }
-  INLINE auto k(const Params& p) const { return GatheredMatrix(Head::k(p), keys); }
-  INLINE auto v(const Params& p) const { return GatheredMatrix(Head::v(p), keys); }
+  INLINE auto k(const Params& p) const { return keys_of(p, p.k); }
+  INLINE auto v(const Params& p) const { return keys_of(p, p.v); }
   INLINE auto out(const Params& p) const { return rows_of(p.out); }
   INLINE GatheredPairs<const Bias> bias(const Params& p) const { return {rows_of(p.bias, kv_start()), keys}; }
   INLINE GatheredPairs<const u8> mask(const Params& p) const { return {rows_of(p.mask, kv_start()), keys}; }

@@ -19,6 +19,9 @@ struct float16 {
   static INLINE float2 from_pair(u32 bits) { return ptx::cvt_f32x2_f16x2(bits); }
 };
 
+template <class T> constexpr bool is_float16 = false;
+template <> constexpr bool is_float16<float16> = true;
+
 // A bfloat16 is the upper half of a float32.
 struct bfloat16 {
   u16 bits;

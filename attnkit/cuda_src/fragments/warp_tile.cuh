@@ -63,6 +63,14 @@ template <int Width> struct WarpTile {
       weights.each([&](float& w, int r, int c) { w = Variant::kept(p, pair(r, c)) ? w : 0; });
   }
 
+  // The derivative of the variant's score by the score that goes in, for each dot product.
+  INLINE Fragment<Width> derivatives(Fragment<Width> dots, float scale, const Params& p) const {
+    replace_each<Variant::score_is_long>(dots, [&](float s, float bias, int r, int c) {
+      return Derivative::dual_score(p, pair(r, c), rounded_product(scale, s), bias).derivative;
+    });
+    return dots;
+  }
+
  private:
   INLINE void modify_scores(Fragment<Width>& scores, float scale, const Params& p) const {
     auto modified = [&](numpy::Tanh tanh) {

@@ -1,6 +1,7 @@
 // The producer's ways to load a tile: with TMA where the array allows it, and with `cp.async` where it does not. All of
 // them write zeros for whatever lies outside the sequence, since a weight of 0 times a stale NaN in v would be NaN.
 #pragma once
+#include "common/params.cuh"
 #include "common/shared_tile.cuh"
 #include "ptx/cp_async.cuh"
 #include "ptx/sync.cuh"

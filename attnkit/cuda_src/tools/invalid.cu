@@ -94,8 +94,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void fill_invalid(const Checked
   }
   if (!__syncthreads_or(invalid)) return;
 
-  const int batch = queries.side.cu_seqlens ? 0 : sequence;
-  UNROLL for (int i = 0; i < 4; ++i)
-    if (i < results.count) fill(results.arrays[i], batch, i < results.first_of_keys ? q_rows : kv_rows);
+  UNROLL for (int i = 0; i < 4; ++i) {
+    const bool of_keys = i >= results.first_of_keys, is_packed = bool((of_keys ? keys : queries).side.cu_seqlens);
+    if (i < results.count) fill(results.arrays[i], is_packed ? 0 : sequence, of_keys ? kv_rows : q_rows);
+  }
   for (i64 i = threadIdx.x; i < results.total_bytes; i += THREADS) results.param_grads[i] = NAN_BYTE;
 }

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-from attnkit.core.problem import BackwardOperands, Operands, Problem, per_sequence
+from attnkit.core.problem import Operands, Problem, per_sequence
 from attnkit.device import structs
 from attnkit.device.arrays import Array, address_of
 from attnkit.gpu.abi.tensors import TensorArgument, pointer
@@ -67,7 +67,7 @@ class Arguments:
         if problem.page_size:
             p.k.table = p.v.table = page_table(problem, p.k.table.entries)
 
-    def set_arrays(self, problem: Problem, operands: Operands, backward: BackwardOperands | None) -> bool:
+    def set_arrays(self, problem: Problem, operands: Operands, backward: Any) -> bool:
         """Gives whether the `alignment` may have changed. The operands must have been through `staging.readable`."""
         p = self.p
         p.lse = 0 if operands.lse is None else operands.lse.data.ptr

@@ -47,7 +47,7 @@ def readable(problem: Problem, operands: Operands) -> Operands:
 def aligned_copies(operands: Operands) -> dict[str, Array]:
     """Copies of those of q, k, v and out whose elements straddle their natural boundaries."""
     tensors = {"q": operands.q, "k": operands.k, "v": operands.v, "out": operands.out}
-    return {name: plain_copy(array) for name, array in tensors.items() if is_misaligned(array)}
+    return {name: plain_copy(array) for name, array in tensors.items() if array is not None and is_misaligned(array)}
 
 
 def _aligned(array: Array) -> Array:

@@ -1,0 +1,163 @@
+// The statistics on the tensor cores, for 16-bit inputs. Read sums.cuh and forward/4_mma.cu first.
+// Macros: DIM (padded), BLOCK_KV, WARP_TILES, BLOCK_HEADS, RESIDENT_BLOCKS, USES_WGMMA, and those of the headers.
+//
+// There is no result to accumulate, so a warp has the registers to keep the queries of WARP_TILES tiles of 16 rows.
+// Several blocks share a multiprocessor, and one's exponentials overlap another's products.
+//
+// With few queries, as from a cache, a block's warps take BLOCK_HEADS heads of one group, which read each key once.
+#include "common/order.cuh"
+#include "common/shared_memory.cuh"
+#include "fragments/warp_tile.cuh"
+#include "mma/loader.cuh"
+#include "mma/operands.cuh"
+#include "stats/sums.cuh"
+#if USES_WGMMA
+#include "hopper/products.cuh"
+#endif
+
+constexpr int WARP_ROWS = 16 * WARP_TILES, HEAD_WARPS = THREADS / WARP / BLOCK_HEADS, BLOCK_Q = HEAD_WARPS * WARP_ROWS;
+constexpr int COLUMNS = BLOCK_KV / QUAD;  // of a thread
+
+using KTile = SharedTile<BLOCK_KV, DIM>;
+using Queries = OperandFragment<Element>[DIM / 16];
+struct Shared {
+  KTile k[2];
+};
+NEEDS_SHARED_MEMORY(Shared)
+
+// Loads 16 queries straight into the registers of an A operand.
+INLINE void load_queries(Queries& queries, const Params& p, const WorkItem& item, int first_query) {
+  UNROLL for (int r = 0; r < 2; ++r) {
+    const int query = first_query + fragment_row(r), columns = item.has_query(query) ? p.dim : 0;
+    const Element* row = &item.q(p)(query, 0);
+    auto bits = [&](int column) { return column < columns ? u32(row[column * p.q.column_stride].bits) : 0; };
+    UNROLL for (int c = 0; c < DIM / QUAD; c += 2) {
+      const int column = fragment_column(c);
+      u32& pair = queries[c / 4].registers[c % 4 + r];
+      if constexpr (COPY_BYTES >= 4) pair = column < columns ? *reinterpret_cast<const u32*>(row + column) : 0;
+      else pair = bits(column) | bits(column + 1) << 16;
+    }
+  }
+}
+
+INLINE void multiply(Fragment<BLOCK_KV>& dots, const Queries& queries, KTile& keys) {
+#if USES_WGMMA
+  ptx::wgmma_fence();
+  UNROLL for (int d = 0; d < DIM; d += 16)
+    ptx::Wgmma<BLOCK_KV>::mma_async_rs_k_major(dots.registers, queries[d / 16].registers, describe(keys, d), d > 0);
+  ptx::wgmma_commit_group();
+  finish_products<0>(dots);
+#else
+  dots.clear();
+  UNROLL for (int d = 0; d < DIM; d += 16)
+    UNROLL for (int j = 0; j < BLOCK_KV; j += 16)
+      add_product(accumulators_at(dots, j), queries[d / 16], load_b_transposed(keys, j, d));
+#endif
+}
+
+// Pass 1, for one of a thread's two rows. Each lane keeps a maximum of its own, so no lane waits for another.
+INLINE void add_to_row(RowSums& sums, Fragment<BLOCK_KV>& scores, int r, float scale) {
+  float new_max = sums.max, sum = 0, moment = 0;
+  UNROLL for (int c = 0; c < COLUMNS; ++c) new_max = fmaxf(new_max, scores(r, c));
+  // A hidden key's exponent is -inf, and 0 times that would be NaN.
+  auto exponent = [&](float score) { return fmaxf((score - new_max) * (scale * LOG2_E), LOWEST); };
+  UNROLL for (int c = 0; c < COLUMNS; ++c) {
+    const float weight = ptx::ex2_approx((scores(r, c) - new_max) * (scale * LOG2_E));
+    sum += weight, moment = fmaf(weight, exponent(scores(r, c)), moment);
+  }
+  const float shift = exponent(sums.max), correction = ptx::ex2_approx(shift), earlier = sums.sum * correction;
+  sums = {new_max, earlier + sum, sums.moment * correction + (earlier * shift + moment) * (1 / LOG2_E)};
+}
+
+// Pass 2: sums each column over the warp's rows, and adds that to its key. At each step a lane gives half of its
+// columns to a partner, and takes the partner's share of the other half.
+INLINE void add_to_keys(float (&mass)[COLUMNS], const Params& p, const Stats& stats, const WorkItem& item, int first_key) {
+  int first_column = 0;
+  UNROLL for (int step = 0; step < 3; ++step) {
+    const int half = COLUMNS / 2 >> step, partner = WARP / 2 >> step;
+    const bool is_upper = lane() & partner;
+    first_column += is_upper * half;
+    UNROLL for (int c = 0; c < half; ++c)
+      mass[c] = (is_upper ? mass[c + half] : mass[c]) +
+                __shfl_xor_sync(ALL_LANES, is_upper ? mass[c] : mass[c + half], partner);
+  }
+  UNROLL for (int c = 0; c < COLUMNS / 8; ++c)
+    stats.add_mass(p, item, first_key + fragment_column(first_column + c), mass[c]);
+  __syncwarp();
+}
+
+// The block's work item, which stands for all its heads, and this warp's own.
+struct Items {
+  WorkItem of_block, of_warp;
+
+  INLINE Items(const Params& p, const Stats& stats, const Order& order, u32 index, int split) {
+    if constexpr (BLOCK_HEADS == 1) {
+      of_block = order.item<BLOCK_Q>(p, index);
+      stats.narrow(of_block, split, BLOCK_KV);
+      of_warp = of_block;
+    } else {
+      const u32 parts = ceil_div(p.group, BLOCK_HEADS), tile = index / parts % order.tiles;
+      const int head = index % parts * BLOCK_HEADS + warp_index() / HEAD_WARPS;  // within the group
+      of_block = tile_of(p, index / parts / order.tiles * p.group, tile, BLOCK_Q);
+      stats.narrow(of_block, split, BLOCK_KV);
+      of_warp = of_block;
+      if (head < p.group) of_warp.move_by(head);
+      else of_warp.q_end = of_warp.ragged_queries.padded_length = 0;  // it has no rows, not even of padding
+    }
+  }
+};
+
+extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise(const Params p, const Stats stats,
+                                                                                  const Order order) {
+  Shared& shared = shared_memory<Shared>();
+  const int split = blockIdx.x % stats.splits;
+  const Items items(p, stats, order, blockIdx.x / stats.splits, split);
+  const WorkItem &whole = items.of_block, &item = items.of_warp;
+  const int first_query = item.q_begin + warp_index() % HEAD_WARPS * WARP_ROWS;
+  const float scale = deferred_scale(p);
+  auto query = [&](int t, int r) { return first_query + 16 * t + fragment_row(r); };
+
+  Walk<BLOCK_KV, KEYS, (BLOCK_HEADS > 1)> walk(p, whole);
+  start_loading(shared.k[0], whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
+  Queries queries[WARP_TILES];
+  RowSums sums[2 * WARP_TILES];  // not [WARP_TILES][2], of which NVRTC gives only the first row its default values
+  RowWeights rows[WARP_TILES][2];
+  UNROLL for (int t = 0; t < WARP_TILES; ++t) load_queries(queries[t], p, item, first_query + 16 * t);
+  if constexpr (FINDS_KEY_MASS)
+    UNROLL for (int t = 0; t < WARP_TILES; ++t)
+      UNROLL for (int r = 0; r < 2; ++r) rows[t][r] = stats.finish_row<QUAD>(p, item, query(t, r), split, scale);
+  __syncwarp();
+
+  Block block{};
+  NO_UNROLL for (int stage = 0; !block.last; stage ^= 1) {
+    ptx::cp_async_wait_all();
+#if USES_WGMMA
+    ptx::fence_proxy_async();
+#endif
+    __syncthreads();  // one stage is now full, and every warp has finished with the other
+    block = walk.next(p, whole);
+    if (!block.last) start_loading(shared.k[stage ^ 1], whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
+
+    float mass[COLUMNS] = {};
+    UNROLL for (int t = 0; t < WARP_TILES; ++t) {
+      const int top = first_query + 16 * t;
+      const WarpTile<BLOCK_KV> warp_tile(p, item, top, block);
+      Fragment<BLOCK_KV> scores;
+      multiply(scores, queries[t], shared.k[stage]);
+      warp_tile.apply_variant(scores, full_scale(p), p);
+      if constexpr (FINDS_KEY_MASS) {
+        if (top < 0 || top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
+          scores.each([&](float& s, int r, int) { s = item.has_query(query(t, r)) ? s : minus_infinity(); });
+        scores.each([&](float s, int r, int c) {
+          mass[c] = fmaf(ptx::ex2_approx((s - rows[t][r].max) * (scale * LOG2_E)), rows[t][r].factor, mass[c]);
+        });
+      } else {
+        UNROLL for (int r = 0; r < 2; ++r) add_to_row(sums[2 * t + r], scores, r, scale);
+      }
+    }
+    if constexpr (FINDS_KEY_MASS) add_to_keys(mass, p, stats, item, block.first);
+  }
+  if constexpr (!FINDS_KEY_MASS)
+    UNROLL for (int t = 0; t < WARP_TILES; ++t)
+      UNROLL for (int r = 0; r < 2; ++r) stats.store_partial<QUAD>(p, item, query(t, r), split, sums[2 * t + r], scale);
+}
