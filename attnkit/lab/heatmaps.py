@@ -1,6 +1,6 @@
 """Pictures of queries against keys: attention weights, and a mask with the tiles that kernels skip."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,42 +18,71 @@ from attnkit.utils.sizes import ceil_div
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-MAX_WEIGHTS = 2**28
+MAX_WEIGHTS, MAX_UNASKED_WEIGHTS = 2**28, 2**24
 MAX_MASK_LENGTH, MAX_TILES = 2**18, 2**22
 _PIXELS = 512
 _SCORES_AT_ONCE = 2**23
 _DEFAULT_HEADS, _MAX_DRAWN_HEADS, _MAX_OUTLINED_TILES = 4, 32, 64
+_MAX_LABELS, _INCHES_PER_LABEL = 64, 0.13
 _DECADES = 4
 _TINY = np.finfo(np.float32).tiny  # the minimum weight of a visible key, so that 0 means hidden
 _TILE_KINDS = {"skipped": "#f2f2f2", "masked pair by pair": "#f0a040", "whole, with no masking": "#2a6fb0"}
 
 
 class Weights(display.Drawn):
-    """Attention weights. `array` is float32, (heads, rows, keys), for the `heads` and `rows` listed."""
+    """Attention weights, for the `heads` and `rows` listed."""
 
-    def __init__(self, array: np.ndarray, heads: list[int], rows: list[int]) -> None:
-        self.array, self.heads, self.rows = array, heads, rows
+    def __init__(
+        self, array: np.ndarray, heads: list[int], rows: list[int], wanted: tuple[int, int], drawn: int, labels: Any
+    ) -> None:
+        self._array, self.heads, self.rows = array, heads, rows
+        self._wanted, self._drawn, self._labels = wanted, min(drawn, len(heads)), labels
+
+    @property
+    def array(self) -> np.ndarray:
+        """float32, (heads, rows, keys). It raises ValueError if only a sample was computed, for the picture."""
+        if self._array.shape[:2] != self._wanted:
+            raise ValueError(
+                f"there are too many weights to compute unasked, so this has only {self._contents(len(self.heads))}. "
+                "For .array, pass both heads and rows; slice(None) takes all"
+            )
+        return self._array
+
+    def _contents(self, heads: int) -> str:
+        counts = zip((heads, len(self.rows)), self._wanted, ("heads", "queries"), strict=True)
+        return ", ".join(f"{n} {what}" if n == total else f"{n} of {total} {what}" for n, total, what in counts)
 
     def _parts(self) -> Iterator[RenderableType]:
-        yield Text("Attention weights: {} heads, {} queries, {} keys".format(*self.array.shape))
+        yield Text(f"Attention weights: {self._contents(len(self.heads))}, {self._array.shape[2]} keys")
 
     def figure(self) -> "Figure":
         from matplotlib import colormaps
         from matplotlib.colors import LogNorm
 
-        (_, rows, keys), heads = self.array.shape, self.heads[:_MAX_DRAWN_HEADS]
-        across = min(len(heads), 2 if len(heads) == 4 else 4)
+        (_, rows, keys), heads = self._array.shape, self.heads[: self._drawn]
+        of_queries, of_keys = self._labels
+        across = min(len(heads), 2 if len(heads) == 4 or of_keys else 4)
         down, width = ceil_div(len(heads), across), {1: 6.5, 2: 4.4}.get(across, 2.9)
-        figure = display.new_figure(width * across + 1, (0.85 * width if rows > 16 else 2.2) * down)
+        height = 0.85 * width if rows > 16 else 2.2
+        if of_keys:
+            width = max(width, _INCHES_PER_LABEL * min(keys, _MAX_LABELS))
+            height = max(height, _INCHES_PER_LABEL * min(rows, _MAX_LABELS) + 1)
+        figure = display.new_figure(width * across + 1, height * down)
+        if (len(heads), rows) != self._wanted:
+            figure.suptitle(self._contents(len(heads)), size=10)
         panels = figure.subplots(down, across, squeeze=False, sharex=True, sharey=True).ravel()
-        top = float(self.array.max(initial=1e-30, where=np.isfinite(self.array)))
+        top = float(self._array[: len(heads)].max(initial=1e-30, where=np.isfinite(self._array[: len(heads)])))
         norm, colours = LogNorm(top / 10**_DECADES, top), colormaps["magma_r"].with_extremes(bad="0.85")
-        for axes, head, values in zip(panels, heads, self.array, strict=False):
+        for axes, head, values in zip(panels, heads, self._array, strict=False):
             pooled, extent = _pool(np.maximum, _pool(np.maximum, values).T).T, (-0.5, keys - 0.5, rows - 0.5, -0.5)
             image = axes.imshow(pooled, colours, norm, aspect="auto", interpolation="nearest", extent=extent)
             places = np.unique(np.linspace(0, rows - 1, 8 if rows <= 8 else 5).round().astype(int))
             axes.set_yticks(places, [str(self.rows[place]) for place in places])
             axes.locator_params("x", nbins=4, integer=True)
+            if of_keys:
+                _label(axes.xaxis, of_keys, rotation=90)
+            if of_queries:
+                _label(axes.yaxis, [of_queries[row] for row in self.rows])
             axes.set(title=f"head {head}", xlabel="key", ylabel="query")
             axes.label_outer()
         for axes in panels[len(heads) :]:
@@ -63,18 +92,46 @@ class Weights(display.Drawn):
         return figure
 
 
-def weights(q: Array, k: Array, *, heads: Any = None, rows: Any = None, sequence: int = 0, **options: Any) -> Weights:
-    """The attention weights of some heads and queries, as `.array`, (heads, rows, keys), and as heat maps.
+def _label(axis: Any, labels: list[str], **look: Any) -> None:
+    places = range(0, len(labels), ceil_div(len(labels), _MAX_LABELS))
+    shown = (display.literal(repr(labels[place])[1:-1]) for place in places)  # so that a newline shows as \\n
+    axis.set_ticks(places, list(shown), size=7, **look)
 
-    `heads` and `rows` are an index, a list, a range or a slice. By default they are the first 4 heads, and up to 512
-    rows spread evenly. The options are those of `attention`.
+
+def weights(
+    q: Array,
+    k: Array,
+    *,
+    heads: Any = None,
+    rows: Any = None,
+    sequence: int = 0,
+    labels: Sequence[str] | None = None,
+    query_labels: Sequence[str] | None = None,
+    **options: Any,
+) -> Weights:
+    """The attention weights of one sequence, as `.array`, (heads, rows, keys), and as heat maps.
+
+    Args:
+        heads, rows: an index, a list, a range or a slice; by default all. If one is left out and there are more than
+            2^24 weights, it computes a sample for the picture, and has no `.array`.
+        labels: a text for each key, such as its token. The queries get the last of them, as they are aligned.
+        query_labels: a text for each query instead, as for cross-attention.
+        options: those of `attention`.
     """
     call = check_call(q, k, k, **options)
     sequence, q_len, kv_len = _sequence(call, sequence)
-    heads = _chosen("heads", slice(_DEFAULT_HEADS) if heads is None else heads, call.problem.heads)
-    if rows is None:
-        rows = slice(None, None, ceil_div(q_len, max(1, min(_PIXELS, MAX_WEIGHTS // (len(heads) * kv_len)))))
-    rows = _chosen("rows", rows, q_len)
+    of_keys, of_queries = _check_labels("labels", labels, kv_len), _check_labels("query_labels", query_labels, q_len)
+    if of_keys and not of_queries and q_len <= kv_len and options.get("q_offset") is None:
+        of_queries = of_keys[-q_len:]
+    has_heads, has_rows = heads is not None, rows is not None
+    heads = _chosen("heads", heads if has_heads else slice(None), call.problem.heads)
+    rows = _chosen("rows", rows if has_rows else slice(None), q_len)
+    wanted, drawn = (len(heads), len(rows)), _MAX_DRAWN_HEADS if has_heads else _DEFAULT_HEADS
+    if len(heads) * len(rows) * kv_len > MAX_UNASKED_WEIGHTS:
+        heads = heads if has_heads else heads[:_DEFAULT_HEADS]
+        rows = (
+            rows if has_rows else rows[:: ceil_div(q_len, max(1, min(_PIXELS, MAX_WEIGHTS // (len(heads) * kv_len))))]
+        )
     if (count := len(heads) * len(rows) * kv_len) > MAX_WEIGHTS:
         raise ValueError(f"that is {count:,} weights, and the limit is {MAX_WEIGHTS:,}; choose fewer heads or rows")
     array = np.empty((len(heads), len(rows), kv_len), np.float32)
@@ -84,7 +141,13 @@ def weights(q: Array, k: Array, *, heads: Any = None, rows: Any = None, sequence
                 scores = piece.scores()
                 found = np.maximum(piece.softmax(scores)[0][..., :-1], np.where(scores > -np.inf, _TINY, 0))
                 of_head[place] = (found * piece.dropout_factors())[0, 0]
-    return Weights(array, list(heads), list(rows))
+    return Weights(array, list(heads), list(rows), wanted, drawn, (of_queries, of_keys))
+
+
+def _check_labels(name: str, labels: Sequence[str] | None, count: int) -> list[str] | None:
+    if labels is not None and (isinstance(labels, str) or len(labels) != count):
+        raise ValueError(f"{name} must be a list of {count} texts, one for each of the sequence's tokens")
+    return None if labels is None else [str(label) for label in labels]
 
 
 class Mask(display.Drawn):

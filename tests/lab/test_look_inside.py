@@ -107,6 +107,31 @@ def test_weights_times_v_are_the_result(device, rows, monkeypatch):
     np.testing.assert_allclose(found.array @ v[1, [1, 0]], wanted, atol=1e-5, equal_nan=False)
 
 
+def test_the_array_of_weights_is_whole_or_an_error(monkeypatch):
+    q, k, _ = Shape(1, 6, 6, 600, 20, 8, 8).random_inputs(F32)
+    found = lab.weights(q, k)
+    assert found.array.shape == (6, 600, 20)
+    assert found.figure().get_suptitle() == "4 of 6 heads, 600 queries"
+    monkeypatch.setattr(heatmaps, "MAX_UNASKED_WEIGHTS", 1000)
+    for options, shown in (({}, "4 of 6 heads, 300 of 600 queries"), ({"heads": 1}, "1 heads, 300 of 600 queries")):
+        found = lab.weights(q, k, **options)
+        assert shown in str(found)
+        with pytest.raises(ValueError, match=f"only {shown}.*pass both heads and rows"):
+            found.array  # noqa: B018
+    assert lab.weights(q, k, heads=slice(None), rows=slice(None)).array.shape == (6, 600, 20)
+
+
+def test_weights_take_labels():
+    q, k, _ = Shape(1, 1, 1, 2, 4, 8, 8).random_inputs(F32)
+    figure = lab.weights(q, k, labels=["a", "$b$", " c", "\n"], rows=[1, 0]).figure()
+    assert [x.get_text() for x in figure.axes[0].get_xticklabels()] == ["a", r"\$b\$", " c", r"\n"]
+    assert [x.get_text() for x in figure.axes[0].get_yticklabels()] == [r"\n", " c"]
+    figure = lab.weights(q, k, query_labels=["x", "y"]).figure()
+    assert [x.get_text() for x in figure.axes[0].get_yticklabels()] == ["x", "y"]
+    with pytest.raises(ValueError, match="labels must be a list of 4"):
+        lab.weights(q, k, labels="abcd")
+
+
 def test_one_bright_key_among_a_million_is_drawn():
     q, k = np.ones((2**20, 1), F32), np.zeros((2**20, 1), F32)
     k[123_457] = 50
