@@ -19,6 +19,7 @@ from attnkit.lab.results import records, storage, tables
 from attnkit.lab.results.records import Result
 from attnkit.lab.results.run import Run
 from attnkit.lab.timing import rivals, small_calls
+from attnkit.lab.timing.beside_forward import BesideForward
 from attnkit.lab.timing.loop import Benchmark
 from attnkit.lab.timing.model import ModelBenchmark, ModelSizes
 from attnkit.utils import display
@@ -53,6 +54,14 @@ def _sweep(given: argparse.Namespace, console: Console) -> int:
     if not (given.device or given.grid or given.stages) and "gpu" not in sweep.devices:
         console.print(f"No GPU stages: {cuda_runtime.what_is_missing()}", style="dim")
     return _time(sweep, given, console)
+
+
+def _beside_forward(given: argparse.Namespace, console: Console) -> int:
+    sweep = from_flags.plan(given)
+    if others := [impl.name for impl in sweep.implementations if impl.attends and not impl.stage]:
+        raise ValueError(f"--jvp and --stats take only stages, got {others[0]}")
+    benchmark = BesideForward(sweep.devices, sweep.threads, sweep.rounds, sweep, "jvp" if given.jvp else "stats")
+    return _time(benchmark, given, console)
 
 
 def _model(given: argparse.Namespace, console: Console) -> int:
@@ -182,6 +191,7 @@ def _tune(given: argparse.Namespace, console: Console) -> int:
 _WORKLOAD = (*SHAPE_FLAGS, *OPTION_FLAGS, "dtype", "causal", "backward", "deterministic", "inputs", "stages")
 _RUN = ("verify", "device", "num_runs")
 _DASK = ("dtype", "causal", "window", "backward", "workers", "chunk")
+_BESIDE_FORWARD = (*(x for x in _WORKLOAD if x != "backward"), *_RUN, "grid", "decode", "threads", "json", "csv")
 # The flags that choose another job than the sweep, each with its function and the other flags that it reads.
 _JOBS = {
     "copy": (_copy, ("backward",)),
@@ -190,6 +200,8 @@ _JOBS = {
     "count": (_count, (*_WORKLOAD, "plot", "roofline")),
     "ncu": (_ncu, _WORKLOAD),
     "tune": (_tune, (*SHAPE_FLAGS, "dtype", "causal", "inputs", "stages", "num_runs")),
+    "jvp": (_beside_forward, _BESIDE_FORWARD),
+    "stats": (_beside_forward, _BESIDE_FORWARD),
     "model": (_model, (*_RUN, *FILE_FLAGS, *ModelSizes._fields, "stages", "rivals")),
     "distributed": (_distributed, (*_RUN, *FILE_FLAGS, *SHAPE_FLAGS, *_DASK)),
     "small_calls": (_small_calls, (*_RUN, "json", "csv")),

@@ -61,6 +61,8 @@ def parser() -> argparse.ArgumentParser:
     flag("packed", "packed sequences of these lengths", type=positive, nargs="+")
     flag("variant", "your own mask_mod, score_mod or both", nargs="+", metavar="FILE.py:FUNCTION")
     flag("backward", "time the gradients of q, k and v instead", action="store_true")
+    flag("jvp", "time attention_jvp beside the forward pass, on the top stages", action="store_true")
+    flag("stats", "time attention_stats likewise", action="store_true")
     flag("deterministic", "pass deterministic=True", action="store_true")
     flag("inputs", "use the arrays q, k and v of this file", type=Path, metavar="FILE.npz")
     flag("grid", "run a fixed set of shapes on the top stage", choices=GRIDS)
@@ -103,7 +105,7 @@ def check(flags: argparse.Namespace, jobs: Mapping[str, Sequence[str]]) -> str |
     flags.matrix |= bool(flags.sanitizer)
     if job := next((name for name in jobs if getattr(flags, name)), None):
         refuse(flags, [name for name in vars(flags) if name not in (job, *jobs[job])], f"--{job}")
-        if "stages" in jobs[job] and job != "model" and not flags.stages:
+        if "stages" in jobs[job] and job not in ("model", "jvp", "stats") and not flags.stages:
             raise ValueError(f"--{job} needs a stage, as in --stages gpu.flash or --stages mine.cu")
     for name, its_job in (("width", "model"), ("workers", "distributed"), ("chunk", "distributed")):
         if getattr(flags, name) and job != its_job:

@@ -25,7 +25,7 @@ def plan(flags: argparse.Namespace) -> Sweep:
     if of_grid and flags.device not in (None, "all", of_grid):
         raise ValueError(f"--grid {flags.grid} does not run on --device {flags.device}")
     devices = planning.choose_devices(of_grid or flags.device, impls)
-    names = [] if impls else _default_names(devices, flags.grid or flags.decode)
+    names = [] if impls else _default_names(devices, flags.grid or flags.decode or flags.jvp or flags.stats)
     if flags.grid == "fp8" and not impls:
         names.append("gpu.fp8")
     if flags.rivals is not None:

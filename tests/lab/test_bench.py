@@ -5,6 +5,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from support.asserts import require
 from support.params import BF16, F16, F32, both_devices
 
 import attnkit
@@ -42,6 +43,29 @@ def refusal(capsys):
         return capsys.readouterr().err
 
     return run
+
+
+@both_devices
+@pytest.mark.parametrize(("job", "products"), [("jvp", 3), ("stats", 1)])
+def test_the_jvp_and_the_statistics_are_timed_beside_the_forward_pass(bench, device, job, products):
+    shape = "--batch_size", 1, "--num_heads", 2, "--seq_len", 150, "--head_dim", 64, "--dtype", "float16"
+    status, _, saved = bench(f"--{job}", *shape, "--device", device, "--causal", "--sinks", "--verify")
+    forward, other = saved["results"]
+    assert (status, other["passed"], other["name"]) == (0, True, f"{forward['name']} {job}")
+    assert other["flops"] == products * forward["flops"]
+
+
+@pytest.mark.gpu
+def test_8_bits_show_their_rms_error_and_have_their_own_ceiling(bench):
+    require(attnkit.stage("gpu.fp8"))
+    status, printed, saved = bench(
+        "--stages", "gpu.hopper", "gpu.fp8", "--dtype", "bfloat16", "--seq_len", 512, "--verify"
+    )
+    exact, approximate = saved["results"]
+    assert (status, exact["error_is_rms"], approximate["error_is_rms"]) == (0, False, True)
+    assert 0.02 < approximate["error"] < 0.045
+    assert f"{approximate['error']:.1%} RMS" in printed
+    assert (exact["roof"]["unit"], approximate["roof"]["unit"]) == ("wgmma", "8-bit wgmma")
 
 
 @both_devices
@@ -307,7 +331,7 @@ def test_decode_from_a_kv_cache(bench, monkeypatch):
 )
 def test_samples_hold_32_rows_at_the_start_middle_and_end_once_each(monkeypatch, length, wanted):
     monkeypatch.setattr(checking, "_CHECK_ALL_UP_TO", 0)
-    first_head, _ = checking._sampled_heads(specs.task(Shape(1, 1, 1, length, 9, 4, 4).random_inputs(F32)))
+    first_head, _ = checking.sampled_heads(specs.task(Shape(1, 1, 1, length, 9, 4, 4).random_inputs(F32)))
     assert [row for piece in first_head for row in range(length)[piece.rows[2]]] == list(wanted)
 
 

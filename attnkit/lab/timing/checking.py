@@ -37,7 +37,7 @@ def for_task(task: Task, is_approximate: bool = False) -> loop.Check:
     return check
 
 
-def _sampled_heads(task: Task) -> list[list[Piece]]:
+def sampled_heads(task: Task) -> list[list[Piece]]:
     """The rows to check: the first, middle and last of the first and last heads. Empty if all can be checked."""
     call, problem = task.call, task.problem
     work = max(problem.rows * problem.kv_len, task.operands.k.size // 4)
@@ -58,7 +58,7 @@ def _sampled_heads(task: Task) -> list[list[Piece]]:
 
 def _of_result(task: Task, is_approximate: bool) -> _Trial:
     rule = rules.rule(is_approximate)
-    if heads := _sampled_heads(task):
+    if heads := sampled_heads(task):
         return (), [(0, piece.rows, rule.expect_piece(piece)[0]) for head in heads for piece in head]
     whole, _ = rule.expect(*task.inputs, **task.options)
     return (), [(0, ..., whole._make(four_axes(x, task.call.layout) if np.ndim(x) else x for x in whole))]
@@ -73,7 +73,7 @@ def _of_gradients(task: Task) -> list[_Trial]:
         return (d_out,), [(which, regions[name], expected[name]) for which, name in enumerate("qkv")]
 
     trials = []
-    for head in _sampled_heads(task):
+    for head in sampled_heads(task):
         d_out = arrays.library(task.problem.device).empty_like(task.d_out)
         arrays.fill_with_zeros(d_out)
         for piece in head:

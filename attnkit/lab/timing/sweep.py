@@ -44,7 +44,7 @@ class Sweep(loop.Benchmark):
         check_for, tasks = cache(partial(checking.for_task, task)), workload.rotation(task)
 
         def prepare(impl: Implementation) -> meters.Call:
-            call = _in_turn([impl.prepare(each) for each in tasks])
+            call = in_turn([impl.prepare(each) for each in tasks])
             is_limited = self.time_limit < math.inf and impl.may_be_slow(task)
             if is_limited and (guess := _guess_seconds(impl, workload, task)) > self.time_limit:
                 raise UnsupportedError(f"a call would take about {guess:.1f} s, past --time_limit {self.time_limit:g}")
@@ -98,7 +98,7 @@ class Sweep(loop.Benchmark):
         return stage, max(workloads, key=lambda workload: workload.shape.q_len)
 
 
-def _in_turn(calls: list[meters.Call]) -> meters.Call:
+def in_turn(calls: list[meters.Call]) -> meters.Call:
     turns = itertools.cycle(calls)
     return calls[0] if len(calls) == 1 else lambda *arguments: next(turns)(*arguments)
 

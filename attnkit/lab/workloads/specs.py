@@ -50,12 +50,12 @@ class Task(NamedTuple):
 
 def task(inputs: list[Array], backward: bool = False, **options: Any) -> Task:
     call = check_call(*inputs, **options)
-    d_out = _normal(call.problem.device, call.problem.dtype, 2, call.out_shape)[0] if backward else None
+    d_out = normal(call.problem.device, call.problem.dtype, 2, call.out_shape)[0] if backward else None
     whole = traced(call)
     return Task(inputs, options, call, whole.problem, whole.operands, d_out)
 
 
-def _normal(device: str, dtype: np.dtype, seed: int, *shapes: tuple[int, ...]) -> list[Array]:
+def normal(device: str, dtype: np.dtype, seed: int, *shapes: tuple[int, ...]) -> list[Array]:
     generator, drawn = arrays.library(device).random.default_rng(seed), acc_dtype(dtype).type
     return [generator.standard_normal(shape, dtype=drawn).astype(dtype, copy=False) for shape in shapes]
 
@@ -152,12 +152,12 @@ class Workload(NamedTuple):
             return [library.asarray(array.astype(self.dtype, order="C")) for array in self.saved]
         shapes = self.shape.arrays()
         if self.cached and self.cached.lengths:
-            q, k, v = _normal(self.device, self.dtype, 0, shapes[0], shapes[1][1:], shapes[2][1:])
+            q, k, v = normal(self.device, self.dtype, 0, shapes[0], shapes[1][1:], shapes[2][1:])
             return [q, library.broadcast_to(k, shapes[1]), library.broadcast_to(v, shapes[2])]
         if self.latent:
-            q, k = _normal(self.device, self.dtype, 0, *shapes[:2])
+            q, k = normal(self.device, self.dtype, 0, *shapes[:2])
             return [q, k, k[..., : self.shape.v_dim]]
-        return _normal(self.device, self.dtype, 0, *shapes)
+        return normal(self.device, self.dtype, 0, *shapes)
 
 
 def load(path: Path) -> tuple[Shape, list[np.ndarray]]:
