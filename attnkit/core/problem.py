@@ -114,7 +114,7 @@ class Tangents(NamedTuple):
 
 
 class StatsOperands(NamedTuple):
-    """What a kernel for `attention_stats` writes beside `lse`. They are contiguous, and of the problem's `acc_dtype`."""
+    """What a kernel for `attention_stats` writes beside `lse`. All are contiguous, in `acc_dtype`."""
 
     row_max: Array  # like `lse`
     entropy: Array

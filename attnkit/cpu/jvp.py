@@ -108,7 +108,10 @@ def attend(job: Any, t_job: Any, scratch: int, seq: int, head: int, q_begin: int
             break
         blocks_done += 1
         for each in (job, t_job):
-            (k, v), block = block_of(each, scratch, 0, scalar), (seq, head // job.group, sequence.kv_start + start, keys)
+            (k, v), block = (
+                block_of(each, scratch, 0, scalar),
+                (seq, head // job.group, sequence.kv_start + start, keys),
+            )
             copy_keys(each, each.k, 0, block, job.dim, k)
             copy_keys(each, each.v, 0, block, job.v_dim, v)
             for i in range(0, queries if blocks_done % BLOCKS_PER_FLUSH == 0 else 0, lanes):

@@ -102,11 +102,15 @@ def summarise(job: Any, scratch: int, seq: int, head: int, q_begin: int, rows: i
                 call(job.edit_scores, (scratch, scratch + job.bias_at, scratch + job.mask_at, *tile))
                 if knows_weights:
                     key_mass = advance(at_address(job.key_mass, scalar), first_mass + first)
-                    add_to_keys(job, scores, tile[-1], state, advance(limbs, (first - start) * job.limb_count), key_mass)
+                    add_to_keys(
+                        job, scores, tile[-1], state, advance(limbs, (first - start) * job.limb_count), key_mass
+                    )
                 else:
                     add_to_rows(scores, tile[-1], state)
             for i in range(keys * job.limb_count if knows_weights else 0):
-                fetch_and_add(advance(at_address(job.limbs, np.int64), (first_mass + start) * job.limb_count + i), limbs[i])
+                fetch_and_add(
+                    advance(at_address(job.limbs, np.int64), (first_mass + start) * job.limb_count + i), limbs[i]
+                )
                 limbs[i] = 0
         for i in range(0, 0 if knows_weights else rows, lanes):
             target = batch, head, q_row + i, min(lanes, rows - i)

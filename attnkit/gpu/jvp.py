@@ -31,7 +31,9 @@ class DualArguments(Arguments):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        kind = structs.struct("jvp/tangents.cuh", "Tangents", KeyTensor="PagedTensor" if problem.page_size else "Tensor")
+        kind = structs.struct(
+            "jvp/tangents.cuh", "Tangents", KeyTensor="PagedTensor" if problem.page_size else "Tensor"
+        )
         self.t = t = kind()
         k, v = (t.k.pool, t.v.pool) if problem.page_size else (t.k, t.v)
         self.t_q, self.t_k, self.t_v, self.t_out = map(TensorArgument, (t.q, k, v, t.out))
@@ -75,7 +77,9 @@ class _Jvp(GpuKernel):
         runs = {first: plan(replace(problem, v_dim=width)) for first, width in widths.items()}
 
         def run(problem: Problem, operands: Operands, tangents: Tangents) -> None:
-            if copies := {x: staging.plain_copy(getattr(tangents, x)) for x in _INPUTS if is_misaligned(getattr(tangents, x))}:
+            if copies := {
+                x: staging.plain_copy(getattr(tangents, x)) for x in _INPUTS if is_misaligned(getattr(tangents, x))
+            }:
                 tangents = tangents._replace(**copies)
             if len(runs) == 1:
                 return runs[0](problem, operands, tangents)
@@ -117,7 +121,12 @@ class Mma(_Jvp):
         block_kv = tiling.fitted(problem, min(block_kv, _most_keys(problem)), of_keys=True)
         sizes = {"dim": dim, "v_dim": v_dim, "block_q": block_q, "block_kv": block_kv, "threads": block_q // 16 * WARP}
         program = program_for(
-            problem, "jvp/4_mma.cu", gpu.architecture, **sizes, copy_bytes=alignment.inputs, **_flags(problem, alignment)
+            problem,
+            "jvp/4_mma.cu",
+            gpu.architecture,
+            **sizes,
+            copy_bytes=alignment.inputs,
+            **_flags(problem, alignment),
         )
         return [self.function(program, "jvp", sizes["threads"])]
 
@@ -138,7 +147,9 @@ class Hopper(Mma):
         dim, v_dim, block_kv = round_up(problem.dim, 16), round_up(problem.v_dim, 32), self.block_kv(problem)
         sizes = {"dim": dim, "v_dim": v_dim, "block_q": 2 * _CONSUMER_ROWS, "block_kv": block_kv}
         header = wgmma.header(problem.dtype, block_kv, v_dim)
-        program = program_for(problem, "jvp/5_hopper.cu", gpu.own_architecture, header, **sizes, **_flags(problem, alignment))
+        program = program_for(
+            problem, "jvp/5_hopper.cu", gpu.own_architecture, header, **sizes, **_flags(problem, alignment)
+        )
         return [self.function(program, "jvp", hopper.block_threads(sizes["block_q"]))]
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> Any:

@@ -67,7 +67,9 @@ class _Summarise(GpuKernel):
         stats.limbs, stats.one, stats.splits = limbs.data.ptr, grid.one, grid.splits
         for each in passes:
             each(grid.work.items * grid.splits, p=arguments.p, stats=stats, **self.further_arguments(grid))
-        convert(ceil_div(key_mass.size, _CONVERTING_THREADS), stats=stats, key_mass=key_mass.data.ptr, count=key_mass.size)
+        convert(
+            ceil_div(key_mass.size, _CONVERTING_THREADS), stats=stats, key_mass=key_mass.data.ptr, count=key_mass.size
+        )
 
     def further_arguments(self, grid: _Grid) -> dict[str, Any]:
         return {}

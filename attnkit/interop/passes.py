@@ -1,4 +1,4 @@
-"""The forward and backward passes as a framework's operators need them: into arrays that the framework has allocated.
+"""The two passes and the JVP as a framework's operators need them: into arrays that the framework has allocated.
 
 Beside the result, the forward pass fills `rows`, which is up to three arrays like `lse`, stacked: `lse` itself, and
 the rows' maxima and sums, which spare the backward pass a kernel. On a GPU, the caller chooses the device and stream.
@@ -16,7 +16,7 @@ from attnkit.arguments import emulated
 from attnkit.arguments.call import Call, check_call
 from attnkit.arguments.inputs import four_axes
 from attnkit.arguments.tracing import traced
-from attnkit.autodiff import vjp
+from attnkit.autodiff import jvp, vjp
 from attnkit.autodiff.param_grads import DIFFERENTIABLE, check_wrt
 from attnkit.device import cuda_runtime
 from attnkit.device.arrays import Array
@@ -25,6 +25,9 @@ from attnkit.interop import restore
 from attnkit.utils.errors import UnsupportedError
 
 LSE_ALONE, FOR_BACKWARD = 1, 3  # the lengths that `rows` can have
+
+ONLY_QKV_HAVE_TANGENTS = "attnkit's jvp takes tangents of q, k and v only, not of a bias or another option's array"
+NO_SECOND_DERIVATIVE = "attnkit's attention has no second derivative"
 
 
 class Constants(NamedTuple):
@@ -78,6 +81,17 @@ def backward(constants: Constants, inputs: Sequence[Array], wanted: Sequence[int
         )
         for key, gradient in zip(keys, outputs[3:], strict=True):
             gradient[...] = found[key]
+
+
+def tangents(constants: Constants, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    """`inputs` are the tangents of q, k and v, each of which may be None, and then the forward pass's inputs.
+
+    `outputs` are the result, `rows` with `lse` alone, and the tangents of those two.
+    """
+    with _where_the_stage_runs(constants, [*inputs[3:], *inputs[:3]], outputs) as (given, (out, rows, t_out, t_rows)):
+        call, stage, _ = _checked(constants, given[:-3])
+        lse, t_lse = (_statistics(call, each)["lse"] for each in (rows, t_rows))
+        jvp.run(stage, call, given[-3:], (out, lse), (t_out, t_lse))
 
 
 def _checked(constants: Constants, inputs: Sequence[Array]) -> tuple[Call, Any, restore.Restored]:

@@ -28,12 +28,13 @@ def expect(q: Array, k: Array, **options: Any) -> dict[str, Expected]:
     if not (problem.packed and problem.page_size):
         key_mass = key_mass.reshape(*call.lse_shape[:-1], problem.kv_len)
     # An error in a score passes into its weight as a relative one, and so does that of `lse`.
-    return {
-        "row_max": of_lse._replace(values=row_max.reshape(call.lse_shape)),
-        "lse": of_lse,
-        "entropy": Expected(entropy.reshape(call.lse_shape), of_lse.allowed * (1 + accuracy.largest_finite(entropy))),
-        "key_mass": Expected(key_mass, 2 * of_lse.allowed * accuracy.largest_finite(key_mass)),
-    }
+    of_keys = Expected(key_mass, 2 * of_lse.allowed * accuracy.largest_finite(key_mass))
+    return of_rows(row_max.reshape(call.lse_shape), entropy.reshape(call.lse_shape), of_lse) | {"key_mass": of_keys}
+
+
+def of_rows(row_max: np.ndarray, entropy: np.ndarray, of_lse: Expected) -> dict[str, Expected]:
+    of_entropy = Expected(entropy, of_lse.allowed * (1 + accuracy.largest_finite(entropy)))
+    return {"row_max": of_lse._replace(values=row_max), "lse": of_lse, "entropy": of_entropy}
 
 
 def of_piece(piece: reference.Piece) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from attnkit import reference
 from attnkit.arguments.call import Call, check_call
 from attnkit.arguments.inputs import four_axes
-from attnkit.device.arrays import Array, to_numpy
+from attnkit.device.arrays import Array
 from attnkit.reference import Piece, Rounding
 from attnkit.verify import accuracy, gradients
 from attnkit.verify.accuracy import Expected
@@ -30,7 +30,7 @@ def expect(primals: Sequence[Array], tangents: Sequence[Array | None], **options
 def along(call: Call, tangents: Sequence[Array | None]) -> Call:
     """The call with the tangents as its q, k and v."""
     replaced = {
-        name: np.zeros(getattr(call.operands, name).shape) if x is None else four_axes(to_numpy(x), call.layout)
+        name: np.zeros(getattr(call.operands, name).shape) if x is None else four_axes(x, call.layout)
         for name, x in zip("qkv", tangents, strict=True)
     }
     return replace(call, operands=replace(call.operands, **replaced))

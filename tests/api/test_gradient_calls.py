@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support.asserts import as_dict, assert_gradients_meet, assert_same_bits
+from support.asserts import as_dict, assert_each_meets, assert_same_bits
 from support.inputs import host, normal_like, on
 from support.params import F16, F32, F64, both_devices
 from support.score_functions import FUNCTIONS
@@ -76,7 +76,7 @@ def test_gradients_pass_through_merge(device, dtype, layout):
     shares = [as_dict(backward(*part)) for backward, part in zip(backwards, merged.parts, strict=True)]
     found = {name: np.concatenate([share[name] for share in shares], axis) for name in "kv"}
     found |= {"q": sum(share["q"] for share in shares), "sinks": host(merged.sinks)}
-    assert_gradients_meet(gradients.expect(d_out, q, k, v, d_lse, "sinks", sinks=sinks, **options), found)
+    assert_each_meets(gradients.expect(d_out, q, k, v, d_lse, "sinks", sinks=sinks, **options), found)
     with pytest.raises(ValueError, match="d_out must have shape"):
         merge_backward(d_out[:1])
 
@@ -128,7 +128,7 @@ def test_the_closure_keeps_its_numbers_and_notices_a_changed_table():
     gain, table = 2.0, attnkit.table([0.5])
     out, backward = attnkit.attention_vjp(q, k, v, score_mod=lambda s, *_: gain * table[0] * s)
     gain = 5.0
-    assert_gradients_meet(gradients.expect(out, q, k, v), as_dict(backward(out, wrt=("q", "k"))))
+    assert_each_meets(gradients.expect(out, q, k, v), as_dict(backward(out, wrt=("q", "k"))))
     table.update([0.6])
     with pytest.raises(ValueError, match="updated after the forward pass"):
         backward(out)

@@ -2,6 +2,7 @@
 
 import inspect
 from concurrent.futures import ThreadPoolExecutor
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import attnkit
 from attnkit import gallery
 from attnkit.arguments import tracing
 from attnkit.arguments.call import check_call
-from attnkit.core.kernel import Decoded
+from attnkit.core.kernel import Decoded, Op
 from attnkit.device import cuda_compiler, cuda_runtime, launch
 from attnkit.dispatch import plans, registry
 from attnkit.gpu import decode, order, split_kv
@@ -93,8 +94,9 @@ def test_a_size_limit_holds_for_a_plan_that_is_already_made():
 
 def test_every_kernel_names_its_operation_and_every_stage_goes_forward():
     ops = {name: [kernel.op for kernel in stage.kernels()] for name, stage in registry.LADDER.items()}
-    assert all("forward" in listed and set(listed) <= {"forward", "decode", "backward"} for listed in ops.values())
-    assert [name for name in ops if "decode" in ops[name]] == ["cpu.parallel", "gpu.flash", "gpu.mma", "gpu.hopper"]
+    assert all("forward" in listed and set(listed) <= set(get_args(Op)) for listed in ops.values())
+    decoding = [name for name in ops if "decode" in ops[name]]
+    assert decoding == ["cpu.parallel", "gpu.flash", "gpu.mma", "gpu.hopper", "gpu.fp8"]
 
 
 def test_help_shows_every_option():

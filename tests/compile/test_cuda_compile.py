@@ -344,6 +344,35 @@ def test_one_setting_leaves_the_other_as_it_is_for_small_calls(setting, tiles):
     assert kernel_of(f"gpu.hopper{setting}", traced).tiles(traced)[2:] == tiles
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_fp8_has_no_spills_and_the_host_knows_its_blocks(dim, causal):
+    traced = problem(BF16, dim, causal=causal, length=1024)
+    programs = (kernel := kernel_of("gpu.fp8", traced)).programs(traced, card(90))
+    assert_all_compile_and_fit(card(90), *programs)
+    assert " 0 bytes spill stores" in cuda_compiler.build(programs[0]).log
+    sizes = zip(("QueryBlock", "KeyBlock", "ValueBlock"), kernel.tiles(traced).block_bytes(), strict=True)
+    text = '#include "fp8/blocks.cuh"\n' + "".join(f"static_assert(sizeof({name}) == {size});" for name, size in sizes)
+    cuda_compiler._compile(programs[1], {**cuda_compiler.package_sources(), programs[1].file: text})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("op", ["jvp", "stats"])
+@pytest.mark.parametrize(
+    ("name", "capability", "dtype", "dim"),
+    [
+        *(("gpu.flash", capability, dtype, 128) for capability, dtype in ((70, F32), (75, F64), (120, F32))),
+        *(("gpu.mma", capability, F16, dim) for capability in (80, 86, 100) for dim in (128, 256)),
+        *(("gpu.hopper", 90, BF16, dim) for dim in (64, 128, 256)),
+    ],
+    ids=str,
+)
+def test_the_jvp_and_the_statistics_compile_and_fit(op, name, capability, dtype, dim):
+    gpu, traced = compilable(capability), problem(dtype, dim, min(dim, 512 // max(4, dtype.itemsize)), length=1024)
+    assert_all_compile_and_fit(gpu, *kernel_of(name, traced, op).programs(traced, gpu))
+
+
 def test_hopper_claims_only_its_own_architecture():
     assert [capability for capability in SHARED_KB if not attnkit.stage("gpu.hopper").why_not_on(capability)] == [90]
 
@@ -376,6 +405,9 @@ def with_structs(gpu):
         "Params Plan SplitKv": (decode.Mma().programs(paged, gpu)[0], paged),
         "GivenIndices": (preludes.CleanLists(sparse, gpu).function.program, sparse),
         "MaskShape": (preludes.SummariseMask(plain, gpu).function.program, plain),
+        "Quantized": (program_of("gpu.fp8", plain, gpu), plain),
+        "Tangents": (kernel_of("gpu.flash", paged, "jvp").programs(paged, gpu)[0], paged),
+        "Stats": (kernel_of("gpu.flash", plain, "stats").programs(plain, gpu)[0], plain),
         "Schedule": (program_of("gpu.hopper", plain, gpu), plain),
         "BlockManager Batch Transfer PageTable": (cache.functions(gpu, F16, F16)[1].program, plain),
         "CheckedSide Result Results": (invalid.functions(gpu)[0].program, plain),

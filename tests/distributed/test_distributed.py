@@ -9,7 +9,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from support.asserts import assert_gradients_meet, assert_meets, assert_same_bits
+from support.asserts import assert_each_meets, assert_meets, assert_same_bits
 from support.inputs import host, normal_like, on
 from support.params import BF16, F16, F32, F64, both_devices
 from support.processes import run_python
@@ -51,7 +51,7 @@ def assert_right(device, inputs, chunked, wrt=(), closure=True, compute=dask.com
         assert (type(result), result.dtype, result.shape) == (type(promised._meta), promised.dtype, promised.shape)
     assert_meets(accuracy.expect(*on(device, *inputs), **whole), results[:2])
     expected = gradients.expect(d_out, *on(device, *inputs), d_lse, wrt, **whole)
-    assert_gradients_meet(expected, dict(zip(lazy_results, results[2:], strict=True)))
+    assert_each_meets(expected, dict(zip(lazy_results, results[2:], strict=True)))
 
 
 def count_tasks(result):

@@ -5,7 +5,14 @@ import contextlib
 import numpy as np
 import pytest
 from support import small_model
-from support.asserts import assert_accurate, assert_accurate_gradients, assert_meets, run
+from support.asserts import (
+    assert_accurate,
+    assert_accurate_gradients,
+    assert_accurate_jvp,
+    assert_accurate_stats,
+    assert_meets,
+    run,
+)
 from support.forks import assert_attends_to_what_it_holds, forked_cache
 from support.inputs import host, on
 from support.params import BF16, F16, F32, F64, compilable, needs_nvrtc
@@ -65,6 +72,7 @@ def using(*files):
     case("gpu.mma", F32, "forward/4_mma_float32.cu"),
     case("gpu.hopper", F16, "forward/5_hopper.cu", quick=True),
     case("gpu.hopper", BF16, "forward/5_hopper.cu"),
+    case("gpu.fp8", BF16, "forward/6_fp8.cu", "fp8/quantize.cu", quick=True),
     *(case("gpu.flash", BF16, "forward/3_flash.cu", capability=each) for each in (70, 75)),
     *(case("gpu.mma", F16, "forward/4_mma.cu", capability=each) for each in (80, 86, 89, 100, 120)),
 )
@@ -77,6 +85,7 @@ def test_forward(stage, dtype, emulated):
     case("gpu.flash", F32, "forward/3_flash.cu"),
     case("gpu.mma", F16, "forward/4_mma.cu"),
     case("gpu.hopper", F16, "forward/5_hopper.cu"),
+    case("gpu.fp8", F16, "forward/6_fp8.cu"),
 )
 @pytest.mark.parametrize("shape", [Shape(1, 2, 1, 70, 150, 20, 100), Shape(1, 1, 1, 130, 170, 256, 256)], ids=str)
 def test_unaligned_and_wide_heads(stage, dtype, emulated, shape):
@@ -304,6 +313,32 @@ def test_the_transformer(dtype, batch, emulated):
     small_model.assert_near(logits, wanted[:, :23], dtype)
     chosen = np.take_along_axis(wanted[:, 22:], tokens[:, 23:, None], -1)[..., 0]
     small_model.assert_near(chosen.astype(dtype), wanted[:, 22:].max(-1), dtype)
+
+
+@pytest.mark.slow
+@using("forward/6_fp8.cu")
+def test_every_option_in_8_bits(emulated):
+    with emulated():
+        assert_accurate(attnkit.stage("gpu.fp8"), *SHAPE.random_inputs(F16), **VARIANTS["everything"](SHAPE))
+
+
+@for_each(
+    case("gpu.flash", F64, "jvp/3_flash.cu", "stats/simt.cu", "stats/key_mass.cu", capability=75),
+    case("gpu.mma", F16, "jvp/4_mma.cu", "stats/tensor_cores.cu", capability=86),
+    case("gpu.hopper", BF16, "jvp/5_hopper.cu", "stats/tensor_cores.cu"),
+)
+@pytest.mark.parametrize("name", ["plain", "everything"])
+def test_the_jvp_and_the_statistics(stage, dtype, emulated, name):
+    (q, k, v), options = SHAPE.random_inputs(dtype), VARIANTS[name](SHAPE) if name in VARIANTS else {"causal": True}
+    with emulated():
+        assert_accurate_jvp(stage, (q, k, v), **options)
+        assert_accurate_stats(stage, q, k, **options)
+
+
+@for_each(case("gpu.flash", F32, "stats/simt.cu"), case("gpu.hopper", F16, "stats/tensor_cores.cu"))
+def test_the_statistics_of_few_queries_on_many_keys(stage, dtype, emulated):
+    with emulated():
+        assert_accurate_stats(stage, *Shape(1, 6, 1, 3, 1100, 64, 1).random_inputs(dtype)[:2], causal=True)
 
 
 @pytest.mark.slow

@@ -25,6 +25,20 @@ def assert_cases(cases, dtype, before="", **inputs):
         np.testing.assert_array_equal(found, np.broadcast_to(wanted, 64).astype(dtype), err_msg=text)
 
 
+def test_conversions_to_and_from_8_bits():
+    x = (np.random.default_rng(0).standard_normal(64) * 2.0 ** np.linspace(-11, 9, 64)).astype(np.float32)
+    x[:6] = 2.0**-10, 3 * 2.0**-10, 17, 19, -500, 2.0**-6  # ties, saturation, and the least normal number
+    codes = x.clip(-448, 448).astype(ml_dtypes.float8_e4m3fn)
+    cases = {
+        "ptx::cvt_e4m3_f32(x)": codes.view(np.uint8),
+        "ptx::cvt_f32_e4m3(ptx::cvt_e4m3_f32(x))": codes.astype(np.float32),
+        "ptx::cvt_pack_u8(0, 0, x, 0) >> 16": np.rint(x).clip(0, 255),
+        "int(ptx::cvt_pack_s8(0, 0, 0, x)) >> 24": np.rint(x).clip(-128, 127),
+        'ptx::max_nan(x, t % 2 ? 1 : nanf(""))': np.where(T % 2, np.maximum(x, 1), np.nan),
+    }
+    assert_cases(cases, np.float32, before='#include "ptx/fp8.cuh"\n', x=x)
+
+
 def test_integers():
     a, b = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 64), np.int32)
     a[:4], b[:4] = [0, -1, 2**31 - 1, -(2**31)], [1, -(2**31), -1, 7]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.asserts import as_dict, assert_gradients_meet, assert_meets, assert_same_bits
+from support.asserts import as_dict, assert_each_meets, assert_meets, assert_same_bits
 from support.inputs import normal_like
 from support.params import F16, needs_nvrtc
 from support.processes import edit, run_python
@@ -46,7 +46,7 @@ def test_gradients_are_numpy_arrays_even_after_the_context():
         direct = attnkit.attention_backward(d_out := normal_like(out), *INPUTS, out, lse, **FLASH)
     for found in (direct, backward(d_out)):
         assert type(found.q) is np.ndarray
-        assert_gradients_meet(gradients.expect(d_out, *INPUTS, causal=True), as_dict(found))
+        assert_each_meets(gradients.expect(d_out, *INPUTS, causal=True), as_dict(found))
 
 
 def test_a_plain_call_is_never_emulated():

@@ -1,5 +1,7 @@
 """`attnkit.interop.jax.attention`, against attention in plain `jax.numpy` and under JAX's transforms."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from support.frameworks import library
@@ -208,8 +210,32 @@ def test_a_derivative_that_it_lacks_is_an_error():
     loss = lambda q: attention(q, k, v).sum()  # noqa: E731
     with pytest.raises(ValueError, match="JVP"):
         jax.grad(lambda q: jax.grad(loss)(q).sum())(q)
-    with pytest.raises(TypeError, match="forward-mode"):
-        jax.jvp(loss, (q,), (q,))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.grad(lambda q: jax.jvp(loss, (q,), (q,))[1])(q)
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.jvp(lambda q: jax.jvp(loss, (q,), (q,))[1], (q,), (q,))
+    with pytest.raises(NotImplementedError, match="q, k and v only"):
+        jax.jvp(lambda bias: attention(q, k, v, bias=bias), *[(jnp.ones(50),)] * 2)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit, jax.checkpoint], ids=["eager", "jit", "checkpoint"])
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_tangents_and_the_gradients_of_meanflows_loss(transform, is_mapped):
+    *inputs, bias, t_q, t_k = normal(*SHAPE.arrays(), (4, 37, 50), *SHAPE.arrays()[:2])
+
+    def results(function):
+        def loss(q, k, v, bias):
+            attend = partial(function, v=v, bias=bias, score_mod=lambda s, *_: jnp.tanh(s), return_lse=True)
+            along = lambda factor: jax.jvp(attend, (q, k), (factor * t_q, t_k))  # noqa: E731
+            values, tangents = jax.vmap(along)(jnp.arange(2.0)) if is_mapped else along(1)
+            return sum(
+                ((x - jax.lax.stop_gradient(t)) ** 2).sum() for x, t in zip(values, tangents, strict=True)
+            ), tangents
+
+        return jax.tree.leaves(jax.grad(transform(loss), range(4), has_aux=True)(*inputs, bias))
+
+    for ours, theirs in zip(results(attention), results(plain), strict=True):
+        assert abs(ours - theirs).max() <= 2e-5 * abs(theirs).max()
 
 
 @jax.custom_jvp

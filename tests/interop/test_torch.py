@@ -18,6 +18,7 @@ from attnkit.verify.cases import VARIANTS, Shape
 
 torch = library("torch")
 attention = library("attnkit.interop.torch").attention
+forward_ad = torch.autograd.forward_ad
 operators = library("attnkit.interop.torch.operators")
 pytestmark = pytest.mark.usefixtures("torch_device")
 SHAPE = Shape(2, 4, 2, 37, 50, 16, 24)
@@ -156,10 +157,48 @@ def test_a_derivative_that_it_lacks_is_an_error_and_never_zero():
         (d_q.square().sum() + q.sum()).backward()
     with pytest.raises(NotImplementedError, match="no second derivative"):
         torch.func.grad(lambda x: torch.func.grad(lambda y: attention(y, k, v).sum())(x).sum())(q)
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        attention(torch.autograd.forward_ad.make_dual(q.detach(), q.detach()), k.detach(), v.detach())
+    _, tangent = torch.func.jvp(lambda q: attention(q, k, v), (q,), (q,))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        tangent.sum().backward()
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.jvp(lambda x: torch.func.jvp(lambda y: attention(y, k, v), (x,), (q,))[1], (q,), (q,))
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        torch.func.jvp(torch.func.grad(lambda x: attention(x, k, v).sum()), (q,), (q,))
+    with pytest.raises(NotImplementedError, match="q, k and v only"):
+        torch.func.jvp(lambda bias: attention(q, k, v, bias=bias), *[(torch.ones(50),)] * 2)
     with pytest.raises(TypeError, match="scale has no gradient"):
         attention(q, k, v, scale=leaves(())[0]).sum().backward()
+
+
+@pytest.mark.parametrize("transform", ["func", "forward_ad", "vmap inside", "vmap outside"])
+def test_tangents_and_the_gradients_of_meanflows_loss(transform):
+    (*inputs, bias), tangents = leaves(*SHAPE.arrays(), (4, 37, 50)), tuple(x.detach() for x in leaves())
+
+    def with_tangents(function):
+        if transform == "forward_ad":
+            with forward_ad.dual_level():
+                duals = function(*map(forward_ad.make_dual, inputs[:2], tangents), inputs[2])
+                return zip(*map(forward_ad.unpack_dual, duals), strict=True)
+        if transform == "vmap outside":
+            return torch.vmap(lambda *six: torch.func.jvp(function, six[:3], six[3:]))(*inputs, *tangents)
+        return torch.func.jvp(function if transform == "func" else torch.vmap(function), tuple(inputs), tangents)
+
+    def residuals(function):
+        return tuple(x - t.detach() for x, t in zip(*with_tangents(function), strict=True))
+
+    assert_same_with_gradients(
+        lambda: residuals(partial(attention, causal=True, bias=bias, softcap=4, return_lse=True)),
+        lambda: residuals(partial(plain, causal=True, edit=lambda s: 4 * torch.tanh(s / 4) + bias)),
+        *inputs,
+        bias,
+    )
+
+
+def test_a_jvp_takes_one_pass(monkeypatch):
+    inputs = tuple(leaves((1, 1, 20, 3), (1, 1, 4, 3), (1, 1, 4, 2)))
+    wanted = torch.func.jacrev(attention, (0, 1, 2))(*inputs)
+    monkeypatch.setattr(plans.Plan, "forward", None)
+    torch.testing.assert_close(torch.func.jacfwd(attention, (0, 1, 2))(*inputs), wanted)
 
 
 @pytest.mark.slow
@@ -171,10 +210,10 @@ def test_the_same_under_compile():
     assert_same_with_gradients(lambda: compiled(torch.vmap(attention))(q, k, v), lambda: attention(q, k, v), q)
     with pytest.raises(NotImplementedError, match="no second derivative"):
         compiled(torch.func.grad(lambda q: slope(q).sum()))(q.detach())
-    with torch.autograd.forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        compiled(attention, fullgraph=False)(
-            torch.autograd.forward_ad.make_dual(q.detach(), q.detach()), k.detach(), v.detach()
-        )
+    with forward_ad.dual_level():  # this breaks the graph
+        dual = forward_ad.make_dual(q.detach(), q.detach()), k.detach(), v.detach()
+        found = compiled(attention, fullgraph=False)(*dual)
+        torch.testing.assert_close(*(forward_ad.unpack_dual(x).tangent + 0 for x in (found, plain(*dual)[0])))
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import copy
 
 import pytest
 from support.frameworks import assert_same_with_gradients, library
+from support.params import needs_nvrtc
 
 import attnkit
 
@@ -277,17 +278,45 @@ def test_export():
     assert_like_eager((torch.export.export(ours, (), inputs).module(), eager), inputs, inputs["attention_mask"])
 
 
-@pytest.mark.network
-@pytest.mark.parametrize("cache", ["dynamic", "static"])
-def test_smollm2(cache, torch_device):
+def smollm2(dtype):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            name, attn_implementation="attnkit", dtype=torch.float32
+        return tokenizer, transformers.AutoModelForCausalLM.from_pretrained(
+            name, attn_implementation="attnkit", dtype=dtype
         )
     except OSError as error:
         pytest.skip(f"SmolLM2 cannot be downloaded: {error}")
+
+
+@pytest.mark.network
+@needs_nvrtc
+def test_smollm2_in_8_bits(torch_device, monkeypatch):
+    """On the CPU, the emulator runs it for two of the layers."""
+    layers, errors = library("attnkit.interop.transformers.layers"), []
+
+    def measured(*inputs, stage=None, **options):
+        out = attention(*inputs, stage=stage, **options)
+        if stage:
+            truth = attention(*(x.double() for x in inputs), **options)
+            errors.append(float((out - truth).norm() / truth.norm()))
+        return out
+
+    attention, (tokenizer, model) = layers.attention, smollm2(torch.bfloat16)
+    monkeypatch.setattr(layers, "attention", measured)
+    chosen = range(30) if torch_device == "cuda" else (10, 18)
+    register(by_layer={layer: {"stage": "gpu.fp8"} for layer in chosen})
+    ids = tokenizer(attnkit.attention.__doc__, return_tensors="pt").input_ids[:, :256].to(torch_device)
+    with torch.no_grad(), contextlib.nullcontext() if torch_device == "cuda" else attnkit.lab.emulator(90):
+        model.to(torch_device).model(ids)
+    assert len(errors) == len(chosen)
+    assert all(0.01 < error < 0.04 for error in errors), errors
+
+
+@pytest.mark.network
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_smollm2(cache, torch_device):
+    tokenizer, model = smollm2(torch.float32)
     inputs = tokenizer(["The capital of France is", "One, two,"], return_tensors="pt", padding=True).to(torch_device)
     found = model.to(torch_device).generate(
         **inputs, max_new_tokens=8, cache_implementation=cache, disable_compile=True

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support.asserts import (
     as_dict,
     assert_accurate_gradients,
-    assert_gradients_meet,
+    assert_each_meets,
     assert_same_bits,
     require,
     run_backward,
@@ -127,7 +127,7 @@ def test_a_bias_of_the_lowest_float32_gives_even_weights(stage, dtype, closure):
     found, _, _ = run_backward(stage, q, k, v, d_out, closure=closure, bias=bias)
     even = np.where(bias < 0, -np.inf, 0)
     even[5] = -k[0, 0].astype(F64) @ q[0, 0, 5].astype(F64) / 8
-    assert_gradients_meet(gradients.expect(d_out, q, k, v, bias=even), found)
+    assert_each_meets(gradients.expect(d_out, q, k, v, bias=even), found)
 
 
 @every_backward
@@ -284,7 +284,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(stage, dtype, batch, hea
     inputs = Shape(batch, heads, heads, 2, 3, 8, 8).random_inputs(dtype)
     d_out, last = normal_like(inputs[0]), np.s_[-1:, -1:]
     found, _, _ = run_backward(stage, *inputs, d_out)
-    assert_gradients_meet(gradients.expect(*(x[last] for x in (d_out, *inputs))), {n: found[n][last] for n in "qkv"})
+    assert_each_meets(gradients.expect(*(x[last] for x in (d_out, *inputs))), {n: found[n][last] for n in "qkv"})
 
 
 @every_backward
@@ -309,7 +309,7 @@ def test_a_part_of_the_keys_takes_the_merged_result(stage, dtype, offset):
     d_out, parts = normal_like(out), (np.s_[:, :, :100], np.s_[:, :, 100:])
     first, second = (as_dict(attnkit.attention_backward(d_out, q, k[x], v[x], out, lse, stage=stage)) for x in parts)
     found = {"q": first["q"] + second["q"], **{x: np.concatenate([first[x], second[x]], 2) for x in "kv"}}
-    assert_gradients_meet(gradients.expect(d_out, q, k, v), found)
+    assert_each_meets(gradients.expect(d_out, q, k, v), found)
 
 
 @pytest.fixture

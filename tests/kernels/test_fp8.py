@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from tokenizers import Tokenizer
 from support.asserts import assert_accurate, assert_meets, assert_same_bits, expect, require, run
 from support.inputs import host, on
 from support.params import BF16, F16, F32, needs_nvrtc
+from tokenizers import Tokenizer
 
 import attnkit
 from attnkit import lab, nn

@@ -6,7 +6,7 @@ import pytest
 import attnkit
 from attnkit.arguments.call import check_call
 from attnkit.variants import promotion, tape
-from attnkit.verify import gradients
+from attnkit.verify import gradients, stats, tangents
 from attnkit.verify.rules import rule
 from support.inputs import host, normal_like, on
 
@@ -71,7 +71,7 @@ def run_backward(stage, q, k, v, d_out=None, d_lse=None, wrt=(), closure=True, *
     return as_dict(found), d_out, d_lse
 
 
-def assert_gradients_meet(expected, found):
+def assert_each_meets(expected, found):
     assert found.keys() == expected.keys()
     for key, wanted in expected.items():
         verdict = wanted.judge(found[key])
@@ -81,9 +81,38 @@ def assert_gradients_meet(expected, found):
 def assert_accurate_gradients(stage, q, k, v, d_out=None, wrt=(), closure=True, **options):
     found, d_out, d_lse = run_backward(stage, q, k, v, d_out, None, wrt, closure, **options)
     expected = gradients.expect(d_out, *on(stage.device, q, k, v), d_lse, wrt, **options)
-    assert_gradients_meet(expected, found)
+    assert_each_meets(expected, found)
     assert {found[name].dtype for name in "qkv"} == {q.dtype}
     return found, expected
+
+
+def run_jvp(stage, primals, along, **options):
+    """The result, lse and their tangents, on the host."""
+    require(stage)
+    along = [None if x is None else on(stage.device, x)[0] for x in along]
+    results = attnkit.attention_jvp(on(stage.device, *primals), along, stage=stage, return_lse=True, **options)
+    return [host(x) for pair in results for x in pair]
+
+
+def assert_accurate_jvp(stage, primals, along=None, **options):
+    along = along or [normal_like(x, seed) for seed, x in enumerate(primals, 7)]
+    results = run_jvp(stage, primals, along, **options)
+    primals, along = ([None if x is None else on(stage.device, x)[0] for x in three] for three in (primals, along))
+    assert_meets(expect(stage, *primals, **options), results[:2])
+    assert_meets(tangents.expect(primals, along, **options), results[2:])
+    return results
+
+
+def run_stats(stage, q, k, **options):
+    require(stage)
+    found = attnkit.attention_stats(*on(stage.device, q, k), stage=stage, **options)
+    return {name: host(x) for name, x in vars(found).items()}
+
+
+def assert_accurate_stats(stage, q, k, **options):
+    found = run_stats(stage, q, k, **options)
+    assert_each_meets(stats.expect(*on(stage.device, q, k), **options), found)
+    return found
 
 
 def interpret(code, arguments, **inputs):

@@ -37,7 +37,9 @@ class _Sizes:
         indices = None if operands.indices is None else np.require(operands.indices, np.int32, ["C", "A"])
         values["keep_alive"] += table, indices
         queries, keys = problem.index_block or (MAX_LENGTH, MAX_LENGTH)
-        values.update(pitch=self.pitch, indices=fields.broadcast_tensor(indices), index_queries=queries, index_keys=keys)
+        values.update(
+            pitch=self.pitch, indices=fields.broadcast_tensor(indices), index_queries=queries, index_keys=keys
+        )
         values.update(index_count=problem.index_count or 1, heads_per_index=problem.heads // (problem.index_heads or 1))
         return values
 
@@ -62,8 +64,8 @@ def run_jvp(problem: Problem, operands: Operands, tangents: Tangents, max_thread
     values.update(find_derivatives=find, plane_bytes=sizes.plane, t_lse=address(tangents.lse), tangent_job=0)
 
     of_tangents = {name: fields.tensor(getattr(tangents, name)) for name in ("q", "k", "v", "out")}
-    of_tangents |= {f"{part}_at": layout[f"t_{part}_at"] for part in ("keys", "values", "panels")}
-    t_record = JVP_JOB.fill({**values, **of_tangents, "lse": 0})
+    its_buffers = {f"{part}_at": layout[f"t_{part}_at"] for part in ("keys", "values", "panels")}
+    t_record = JVP_JOB.fill({**values, **of_tangents, **its_buffers, "lse": 0})
     record = JVP_JOB.fill({**values, "tangent_job": ctypes.addressof(t_record)})
     parallel.run(jvp.worker(problem.acc_dtype), ctypes.addressof(record), sizes.tiling.threads, sizes.cost(problem, 3))
     scratch.give_back(buffer)

@@ -1,4 +1,4 @@
-"""The two passes as callbacks of XLA's, which run on its own buffers and stream, and the rule that joins them."""
+"""The passes as callbacks of XLA's, which run on its own buffers and stream."""
 
 import contextlib
 import functools
@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import buffer_callback
 
 from attnkit.device import arrays, cuda_runtime, dlpack, launch
@@ -22,34 +21,9 @@ class Settings(NamedTuple):
     wide: tuple[tuple[int, np.dtype], ...]  # the number and dtype of each of the recipe's arrays that is `Words`
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def attend(settings: Settings, *inputs: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """`inputs` are q, k, v and the recipe's arrays. It gives the result and `lse`."""
-    out, rows = _forward(settings, passes.LSE_ALONE, *inputs)
-    return out, rows[0]
-
-
-def _attend_and_save(settings: Settings, *given: Any) -> tuple[Any, Any]:
-    inputs = [each.value for each in given]
-    out, rows = _forward(settings, passes.FOR_BACKWARD, *inputs)
-    wanted = {number: None for number, each in enumerate(given[3:]) if each.perturbed}  # a dict's keys stay static
-    return (out, rows[0]), ((out, rows, *inputs), wanted)
-
-
-def _gradients(settings: Settings, saved: Any, cotangents: Any) -> tuple[Any, ...]:
-    (residuals, wanted), (d_out, d_lse) = saved, cotangents
-    d_out = jnp.zeros_like(residuals[0]) if isinstance(d_out, SymbolicZero) else d_out
-    found = _backward(settings, tuple(wanted), None if isinstance(d_lse, SymbolicZero) else d_lse, d_out, *residuals)
-    by_number = dict(zip(wanted, found[3:], strict=True))
-    return *found[:3], *map(by_number.get, range(len(residuals) - 5))
-
-
-attend.defvjp(_attend_and_save, _gradients, symbolic_zeros=True)
-
-
 # Under `jit`, a call that repeats outside any other `jit` is not compiled again.
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _forward(settings: Settings, row_count: int, *inputs: jax.Array) -> Sequence[jax.Array]:
+def forward(settings: Settings, row_count: int, *inputs: jax.Array) -> Sequence[jax.Array]:
     (q, _, v, *_), constants = inputs, settings.constants
     out_shape, lse_shape = passes.result_shapes(q.shape, v.shape, settings.layout)
     rows = jax.ShapeDtypeStruct((row_count, *lse_shape), jnp.promote_types(q.dtype, jnp.float32))
@@ -58,7 +32,7 @@ def _forward(settings: Settings, row_count: int, *inputs: jax.Array) -> Sequence
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _backward(settings: Settings, wanted: tuple[int, ...], d_lse: Any, *given: jax.Array) -> Sequence[jax.Array]:
+def backward(settings: Settings, wanted: tuple[int, ...], d_lse: Any, *given: jax.Array) -> Sequence[jax.Array]:
     """`given` are d_out, the forward pass's two results, and its inputs."""
 
     def run(found: list[Array], outputs: list[Array]) -> None:
@@ -68,6 +42,21 @@ def _backward(settings: Settings, wanted: tuple[int, ...], d_lse: Any, *given: j
 
     results = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*given[3:6], *(given[6 + i] for i in wanted))]
     return _call(run, given if d_lse is None else (*given, d_lse), results)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def jvp(settings: Settings, tangents: Sequence[jax.Array | None], *given: jax.Array) -> Sequence[jax.Array]:
+    """The tangents of the result and of `lse`. `given` are those two, and the forward pass's inputs."""
+    (out, lse, *inputs), present = given, [x for x in tangents if x is not None]
+
+    def run(found: list[Array], outputs: list[Array]) -> None:
+        arrays = iter(found[len(inputs) :])
+        its_tangents = [None if x is None else next(arrays) for x in tangents]
+        passes.tangents(settings.constants, [*its_tangents, *_widened(settings, found[: len(inputs)])], outputs)
+
+    results = [jax.ShapeDtypeStruct(out.shape, out.dtype), jax.ShapeDtypeStruct((1, *lse.shape), lse.dtype)]
+    *_, t_out, t_rows = _call(run, [*inputs, *present], 2 * results)
+    return t_out, t_rows[0]
 
 
 def _widened(settings: Settings, inputs: list[Array]) -> list[Array]:

@@ -10,7 +10,7 @@ from attnkit.arguments.call import check_call
 from attnkit.core.checks import check_flag, check_number
 from attnkit.dispatch import registry
 from attnkit.interop import passes, recipe
-from attnkit.interop.jax import callbacks, functions, words
+from attnkit.interop.jax import callbacks, derivatives, functions, words
 from attnkit.variants.table import Table
 
 _NUMBERS = ("scale", "softcap", "dropout")
@@ -37,7 +37,7 @@ def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, return_lse: bool = Fa
     wide = tuple((number, x.dtype) for number, x in enumerate(parts.arrays) if isinstance(x, words.Words))
     inputs = [q, k, v, *(x.halves if isinstance(x, words.Words) else x for x in parts.arrays)]
     settings = callbacks.Settings(constants, options.get("layout", "bhld"), wide)
-    out, lse = callbacks.attend(settings, *callbacks.varying_alike(inputs, inputs))
+    out, lse = derivatives.attend(settings, *callbacks.varying_alike(inputs, inputs))
     return (out, lse) if wants_lse else out
 
 

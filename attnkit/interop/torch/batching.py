@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnkit.interop import restore
-from attnkit.interop.torch.operators import backward_op, forward_op
+from attnkit.interop.torch.operators import backward_op, forward_op, jvp_op
 
 
 def _mapped(
@@ -59,3 +59,13 @@ def _(info: Any, axes: Any, given: Sequence[Tensor], d_lse: Tensor | None, *cons
     is_alike = _treats_sequences_alike(given[3:], axes[0][3:], constants[0])
     batch_axes = ([0, 0, 0, 1, 0, 0, 0], [0, 0, 0]) if is_alike else None
     return _mapped(run, info.batch_size, [d_lse, *given], [axes[1], *axes[0]], batch_axes)
+
+
+@jvp_op.register_vmap
+def _(info: Any, axes: Any, inputs: Sequence[Tensor], *others: Any) -> Any:
+    def run(each: list[Any]) -> Sequence[Tensor]:
+        return jvp_op(each[3:], *each[:3], *others[3:])
+
+    batch_axes = ([0] * 6, [0, 1, 0, 1]) if _treats_sequences_alike(inputs, axes[0], others[3]) else None
+    results, axes = _mapped(run, info.batch_size, [*others[:3], *inputs], [*axes[1:4], *axes[0]], batch_axes)
+    return tuple(results), tuple(axes)

@@ -1,4 +1,4 @@
-"""The two passes as PyTorch operators, with what autograd, `vmap` and `torch.compile` need to know of them."""
+"""The passes as PyTorch operators, with what autograd, `vmap` and `torch.compile` need to know of them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -34,7 +34,12 @@ def attend(inputs: Sequence[Tensor], constants: tuple[Any, ...], wants_lse: bool
         _fill([out], inputs, passes.Constants(*constants[:3]))
         return out, None
     if torch.compiler.is_compiling() and forward_ad._current_level >= 0:  # compiled code would drop the tangents
-        raise NotImplementedError("attnkit's attention has no jvp")
+        raise NotImplementedError("attnkit's attention has no jvp under torch.compile")
+    if _may_have_tangents():
+        primals, tangents = zip(*map(forward_ad.unpack_dual, inputs), strict=True)
+        if any(x is not None for x in tangents):  # one pass gives both, where autograd would ask for each in turn
+            out, rows, t_out, t_rows = _with_tangents(constants, tangents, primals)
+            return forward_ad.make_dual(out, t_out), forward_ad.make_dual(rows, t_rows)
     if torch.compiler.is_compiling() and not torch._C._are_functorch_transforms_active():
         return forward_op(inputs, *constants, row_count)
     return _attend_under_a_transform(inputs, *constants, row_count)
@@ -68,6 +73,14 @@ def _needs_dispatcher(given: Sequence[Tensor]) -> bool:
         or not _PLAIN_TENSORS.issuperset(map(type, given))
         or given[0].is_meta
     )
+
+
+def _may_have_tangents() -> bool:
+    """Whether forward mode is the innermost transform, so that the inputs' tangents can be read."""
+    if forward_ad._current_level < 0:
+        return False
+    innermost = torch._C._functorch.peek_interpreter_stack()
+    return innermost is None or innermost.key() == torch._C._functorch.TransformType.Jvp
 
 
 def _new_results(q: Tensor, v: Tensor, layout: str, row_count: int) -> tuple[Tensor, Tensor]:
@@ -116,8 +129,32 @@ def _run_backward(
     return gradients
 
 
+def _run_jvp(
+    inputs: Sequence[Tensor],
+    t_q: Tensor | None,
+    t_k: Tensor | None,
+    t_v: Tensor | None,
+    text: str,
+    integers: Sequence[int],
+    floats: Sequence[float],
+    layout: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results = _new_dual_results(inputs, layout)
+    with tensors.running_beside(inputs[0]):
+        given = [None if x is None else tensors.as_array(x) for x in (t_q, t_k, t_v, *inputs)]
+        passes.tangents(passes.Constants(text, integers, floats), given, [*map(tensors.as_array, results)])
+    return results
+
+
+def _new_dual_results(inputs: Sequence[Tensor], layout: str) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    results, tangents = (_new_results(inputs[0], inputs[2], layout, passes.LSE_ALONE) for _ in range(2))
+    return *results, *tangents
+
+
 forward_op = torch.library.custom_op("attnkit::forward", _run_forward, mutates_args=())
 backward_op = torch.library.custom_op("attnkit::backward", _run_backward, mutates_args=())
+jvp_op = torch.library.custom_op("attnkit::jvp", _run_jvp, mutates_args=())
+jvp_op.register_fake(lambda inputs, *others: _new_dual_results(inputs, others[-1]))
 forward_op.register_fake(lambda inputs, _, __, ___, layout, count: _new_results(inputs[0], inputs[2], layout, count))
 backward_op.register_fake(lambda given, d_lse, text, integers, floats, wanted: _new_gradients(given[3:], wanted))
 
@@ -139,7 +176,11 @@ def _gradients(ctx: Any, needed: Sequence[bool], d_out: Tensor | None, d_rows: T
 
 @torch.compiler.allow_in_graph  # if Dynamo traced the class, a second derivative would come out as 0
 def _attend_under_a_transform(inputs: Sequence[Tensor], *constants: Any) -> tuple[Tensor, Tensor]:
-    return _Attention.apply(constants, *inputs)
+    return _Attention.apply(_Opaque(constants), *inputs)
+
+
+class _Opaque(tuple[Any, ...]):
+    """PyTorch would flatten a plain tuple, and its rule for forward mode over `vmap` would then miscount the inputs."""
 
 
 class _Attention(torch.autograd.Function):
@@ -155,6 +196,15 @@ class _Attention(torch.autograd.Function):
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         _save(ctx, inputs[0][:3], inputs[1:], output)
         ctx.set_materialize_grads(False)
+        if forward_ad._current_level >= 0:
+            ctx.save_for_forward(*output, *inputs[1:])
+            ctx.layout = inputs[0][3]
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor, Tensor]:
+        _out, rows, *inputs = ctx.saved_tensors
+        *_, t_out, t_rows = _with_tangents((*ctx.constants, ctx.layout), tangents, inputs)
+        return t_out, t_rows.expand_as(rows)  # only `lse` is ever read
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_rows: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -173,10 +223,44 @@ class _PlainAttention(torch.autograd.Function):
         return results
 
 
+def _with_tangents(constants: tuple[Any, ...], tangents: Sequence[Tensor | None], inputs: Sequence[Tensor]) -> Any:
+    """The result and `rows`, and their tangents."""
+    if any(x is not None for x in tangents[3:]):
+        raise NotImplementedError(passes.ONLY_QKV_HAVE_TANGENTS)
+    alike = [t if t is None else t.to(x.dtype) for t, x in zip(tangents[:3], inputs[:3], strict=True)]
+    return _Jvp.apply(constants, *alike, *inputs)
+
+
+class _Jvp(torch.autograd.Function):
+    """The result can go backward, as MeanFlow needs. Its tangent cannot."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(constants: tuple[Any, ...], *given: Tensor) -> tuple[Tensor, ...]:
+        return jvp_op(list(given[3:]), *given[:3], *constants)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _save(ctx, inputs[0][:3], inputs[4:], output[:2])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_rows: Tensor | None, *of_tangents: Any) -> tuple[Tensor | None, ...]:
+        if any(x is not None for x in of_tangents):
+            raise NotImplementedError(f"{passes.NO_SECOND_DERIVATIVE}, so detach the tangent before the loss")
+        return None, None, None, None, *_gradients(ctx, ctx.needs_input_grad[4:], d_out, d_rows)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        raise NotImplementedError(passes.NO_SECOND_DERIVATIVE)
+
+
 class _Backward(torch.autograd.Function):
     """It takes q, k and v, so that a second derivative meets this error even where `d_out` is a constant."""
 
     generate_vmap_rule = True
+    jvp = staticmethod(_Jvp.jvp)
 
     @staticmethod
     def forward(constants: tuple[Any, ...], d_lse: Tensor | None, *given: Tensor) -> tuple[Tensor, ...]:
@@ -195,7 +279,7 @@ class _Backward(torch.autograd.Function):
 
 @torch.library.custom_op("attnkit::second_derivative", mutates_args=())
 def _fail_op(number: Tensor) -> Tensor:
-    raise NotImplementedError("attnkit's attention has no second derivative")
+    raise NotImplementedError(passes.NO_SECOND_DERIVATIVE)
 
 
 _fail_op.register_fake(torch.empty_like)
