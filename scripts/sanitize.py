@@ -14,7 +14,7 @@ from attnkit import gallery, nn
 from attnkit.core.stage import Stage
 from attnkit.device.formats import DTYPES
 from attnkit.gpu import hopper, mma_backward
-from attnkit.verify import accuracy, gradients
+from attnkit.verify import accuracy, fp8_accuracy, gradients, stats, tangents
 from attnkit.verify.cases import INDICES, Shape
 
 SHAPES = [
@@ -76,6 +76,25 @@ def check(stage: Stage, dtype: str, shape: Shape, packed: bool, options: dict[st
             raise SystemExit(f"{stage} has a wrong gradient of {key} in {dtype} on {shape} with {', '.join(options)}")
 
 
+def check_fp8(shape: Shape, packed: bool, options: dict[str, Any]) -> None:
+    inputs = [cupy.asarray(x[0] if packed else x) for x in shape.random_inputs(DTYPES["float16"])]
+    out = attnkit.attention(*inputs, stage="gpu.fp8", **options)
+    if not fp8_accuracy.expect(*inputs, **options)[0].judge(out).passed:
+        raise SystemExit(f"gpu.fp8 is wrong on {shape} with {', '.join(options)}")
+
+
+def check_tangents_and_stats(stage: Stage, dtype: str, shape: Shape, packed: bool, options: dict[str, Any]) -> None:
+    inputs = [cupy.asarray(x[0] if packed else x) for x in shape.random_inputs(DTYPES[dtype])]
+    along = [x[..., ::-1].copy() for x in inputs]
+    _, t_out = attnkit.attention_jvp(inputs, along, stage=stage, **options)
+    if not tangents.expect(inputs, along, **options)[0].judge(t_out).passed:
+        raise SystemExit(f"{stage} has a wrong tangent in {dtype} on {shape} with {', '.join(options)}")
+    found = attnkit.attention_stats(*inputs[:2], stage=stage, **options)
+    for name, expected in stats.expect(*inputs[:2], **options).items():
+        if not expected.judge(getattr(found, name)).passed:
+            raise SystemExit(f"{stage} has a wrong {name} in {dtype} on {shape} with {', '.join(options)}")
+
+
 def check_invalid(stage: Stage, dtype: str, shape: Shape) -> None:
     """Values on the GPU that are out of range must give NaN, and take no kernel outside its arrays."""
     q, k, v = (cupy.asarray(x) for x in shape.random_inputs(DTYPES[dtype]))
@@ -123,7 +142,7 @@ def check_model(dtype: str, width: int, batch: int) -> None:
 
 def main() -> None:
     cupy.cuda.set_allocator(None)  # a pool would hide an access just outside an array
-    stages = [stage for stage in attnkit.stages() if stage.device == "gpu"]
+    stages = [stage for stage in attnkit.stages() if stage.device == "gpu" and not stage.is_approximate]
     kernels = [(stage, "float16") for stage in stages]
     kernels += [(stage, "float32") for stage in stages if stage.name == "gpu.mma"]
     plain = [*itertools.product(kernels, SHAPES), *itertools.product([(stages[-1], "float16")], MANY_HEADS)]
@@ -151,6 +170,12 @@ def main() -> None:
         cases += [(one_pass, "float16", shape, False, {"causal": True}) for shape in (*SHAPES[:2], MANY_HEADS[0])]
     for case in cases:
         check(*case)
+    calls = [(shape, False, {"causal": True}) for shape in (*SHAPES, MANY_HEADS[0])]
+    for call in calls + [(WITH_VARIANTS[1], *variant) for variant in variants(WITH_VARIANTS[1])]:
+        for stage in stages[2:]:
+            check_tangents_and_stats(stage, "float16", *call)
+        if stages[-1].name == "gpu.hopper":
+            check_fp8(*call)
     for (stage, dtype), shape in itertools.product(kernels, (SHAPES[0], DECODED)):
         if stage.takes_variants:
             check_invalid(stage, dtype, shape)

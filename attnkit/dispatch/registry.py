@@ -33,7 +33,8 @@ LADDER: dict[str, Stage] = {
 def stages() -> list[Stage]:
     """The stages that can run on this machine, slowest first on each device.
 
-    Each has a `name`, a `device` ("cpu" or "gpu") and the `idea` that it adds to the one before.
+    Each has a `name`, a `device` ("cpu" or "gpu") and the `idea` that it adds to the one before. One that
+    `is_approximate` has an accuracy rule of its own, and runs only when it is named.
     """
     return [rung for rung in LADDER.values() if not rung.why_unavailable()]
 

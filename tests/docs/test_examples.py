@@ -81,6 +81,29 @@ def test_the_sparse_example_and_page():
     assert names["chosen"].shape == (1, 2, 2048, 8)
 
 
+@pytest.mark.usefixtures("gpt2")
+def test_the_tangents_predict_what_rounding_does(capsys):
+    runpy.run_path(str(ROOT / "examples" / "tangents.py"))
+    found = re.findall(r"by (\S+)%.* within (\S+)%", capsys.readouterr().out)
+    assert [float(misses) < 0.05 * float(moves) for moves, misses in found] == [True] * 3
+
+
+@pytest.mark.usefixtures("gpt2")
+def test_the_eviction_example(capsys):
+    runpy.run_path(str(ROOT / "examples" / "evict_tokens.py"))
+    printed = capsys.readouterr().out
+    assert [int(share) > 20 for share in re.findall(r"(\d+)% of the weight", printed)] == [True] * 12
+    assert [0 < float(error) < 0.2 for error in re.findall(r"error (\S+)", printed)] == [True] * 2
+
+
+def test_the_statistics_page():
+    exec(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "statistics.md").read_text("utf-8"), re.DOTALL)[0],
+        names := {},
+    )
+    assert names["stats"].key_mass.sum() == pytest.approx(8 * 32)
+
+
 def test_the_readmes_table_is_that_of_the_saved_results():
     table = runpy.run_path(str(ROOT / "scripts" / "readme.py"))["table"](lab.load(ROOT / "docs" / "ladder.json"))
     assert table in (ROOT / "README.md").read_text("utf-8")
@@ -115,5 +138,7 @@ def test_the_emulator_examples(capsys):
 
 
 def test_the_gradients_example(capsys):
-    exec(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "gradients.md").read_text("utf-8"), re.DOTALL)[0], {})
-    assert capsys.readouterr().out == "(2, 4, 100, 64) (4, 1, 100) (4,)\n"
+    exec(
+        "".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "gradients.md").read_text("utf-8"), re.DOTALL)), {}
+    )
+    assert capsys.readouterr().out == "(2, 4, 100, 64) (4, 1, 100) (4,)\n(2, 4, 100, 64)\n"

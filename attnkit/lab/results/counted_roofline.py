@@ -13,8 +13,14 @@ from attnkit.utils import display
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# As measured on an NVIDIA H100 80GB HBM3, and saved in docs/ladder.json. The float64 peak is NVIDIA's figure.
-H100_FLOPS_PER_SECOND = {"float32 cores": 65.26e12, "float64 cores": 34e12, "mma.sync": 628.5e12, "wgmma": 980.3e12}
+# As measured on an NVIDIA H100 80GB HBM3, and saved in docs/ladder.json. The last two peaks are NVIDIA's figures.
+H100_FLOPS_PER_SECOND = {
+    "float32 cores": 65.26e12,
+    "mma.sync": 628.5e12,
+    "wgmma": 980.3e12,
+    "8-bit wgmma": 1979e12,
+    "float64 cores": 34e12,
+}
 H100_BYTES_PER_SECOND = 3.180e12
 _SECTOR = 32
 _HEADINGS = "stage", "unit", "FLOPs", "bytes in\nsectors", "FLOPs\n/byte", "ridge", "side"
