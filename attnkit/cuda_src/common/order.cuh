@@ -16,7 +16,9 @@ struct Order {
   // The item that starts `index`th. Heads go a section at a time. Within a section the last queries or the first keys
   // go first: under a causal mask they have the most work, and the short items that remain even out the finish.
   // backward/ordered_dq.cuh relies on that order of the keys.
-  template <int Size, Axis Along = QUERIES> INLINE WorkItem item(const Params& p, u32 index) const {
+  // A kernel that sums over queries asks for tiles `FromRowZero`, so that its bits do not depend on the padding.
+  template <int Size, Axis Along = QUERIES, bool FromRowZero = false>
+  INLINE WorkItem item(const Params& p, u32 index) const {
 #if GATHERS_KEYS  // lists are about equally long
     return tile_of(p, (first_item + index) / tiles, (first_item + index) % tiles, Size);
 #else
@@ -27,7 +29,7 @@ struct Order {
     if (HAS_BIAS && batch_first)
       head_index = head_index % p.batch * (head_count<Along>(p) / p.batch) + head_index / p.batch;
     if (Along == KEYS) return tile_of<KEYS>(p, head_index * p.group, rank, Size);
-    if (RAGGED || HAS_INDICES) return tile_of(p, head_index, first_tile + tiles - 1 - rank, Size);
+    if (RAGGED || HAS_INDICES || FromRowZero) return tile_of(p, head_index, first_tile + tiles - 1 - rank, Size);
     // Tiles are aligned to the end, so that the partly empty one is the first and cheapest. It may start before row 0.
     constexpr int STEP = Size % 64 ? Size : 64;
     return WorkItem(p, Head(p, head_index), ceil_div(p.q_len, STEP) * STEP - (rank + 1) * Size, Size);

@@ -71,7 +71,8 @@ INLINE void add_to_row(RowSums& sums, Fragment<BLOCK_KV>& scores, int r, float s
 
 // Pass 2: sums each column over the warp's rows, and adds that to its key. At each step a lane gives half of its
 // columns to a partner, and takes the partner's share of the other half.
-INLINE void add_to_keys(float (&mass)[COLUMNS], const Params& p, const Stats& stats, const WorkItem& item, int first_key) {
+INLINE void add_to_keys(float (&mass)[COLUMNS], const Params& p, const Stats& stats, const WorkItem& item,
+                        int first_key) {
   int first_column = 0;
   UNROLL for (int step = 0; step < 3; ++step) {
     const int half = COLUMNS / 2 >> step, partner = WARP / 2 >> step;
@@ -92,7 +93,7 @@ struct Items {
 
   INLINE Items(const Params& p, const Stats& stats, const Order& order, u32 index, int split) {
     if constexpr (BLOCK_HEADS == 1) {
-      of_block = order.item<BLOCK_Q>(p, index);
+      of_block = order.item<BLOCK_Q, QUERIES, true>(p, index);
       stats.narrow(of_block, split, BLOCK_KV);
       of_warp = of_block;
     } else {
@@ -146,7 +147,7 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
       multiply(scores, queries[t], shared.k[stage]);
       warp_tile.apply_variant(scores, full_scale(p), p);
       if constexpr (FINDS_KEY_MASS) {
-        if (top < 0 || top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
+        if (top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
           scores.each([&](float& s, int r, int) { s = item.has_query(query(t, r)) ? s : minus_infinity(); });
         scores.each([&](float s, int r, int c) {
           mass[c] = fmaf(ptx::ex2_approx((s - rows[t][r].max) * (scale * LOG2_E)), rows[t][r].factor, mass[c]);
