@@ -14,6 +14,7 @@ from attnkit import gallery, nn
 from attnkit.core.stage import Stage
 from attnkit.device.formats import DTYPES
 from attnkit.gpu import hopper, mma_backward
+from attnkit.nn.models.llama import Llama
 from attnkit.verify import accuracy, fp8_accuracy, gradients, stats, tangents
 from attnkit.verify.cases import INDICES, Shape
 
@@ -130,14 +131,20 @@ def check_cache(stage: Stage, dtype: str, dims: tuple[int, int], settings: dict[
 
 
 def check_model(dtype: str, width: int, batch: int) -> None:
-    config = nn.Config(vocab_size=1001, context=99, width=width, layers=1, heads=2)
-    ids = np.random.default_rng(0).integers(0, config.vocab_size, (batch, 77))
-    model, truth = nn.Transformer(config, device="gpu", dtype=dtype), nn.Transformer(config, dtype="float64")
-    wanted = truth.using(plain=True)(ids)
-    if not np.abs(model(ids).get() - wanted).max() < 8 * np.finfo(dtype).eps * np.abs(wanted).max():
-        raise SystemExit(f"the model is wrong in {dtype} at width {width}")
-    for prompt in (ids, ids[:, :5]):  # a short one is padded and captured
-        model.generate(prompt, 3, temperature=1, top_k=9, seed=0)
+    sizes = {"vocab_size": 1001, "hidden_size": width, "intermediate_size": 70, "num_hidden_layers": 1, "head_dim": 40}
+    qwen3 = {"model_type": "qwen3", "num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    for config in (
+        nn.Config(vocab_size=1001, context=99, width=width, layers=1, heads=2),
+        Llama.from_saved(sizes | qwen3),
+    ):
+        ids = np.random.default_rng(0).integers(0, config.vocab_size, (batch, 77))
+        model, truth = nn.Transformer(config, device="gpu", dtype=dtype), nn.Transformer(config, dtype="float64")
+        wanted = truth.using(plain=True)(ids)
+        if not np.abs(model(ids).get() - wanted).max() < 8 * np.finfo(dtype).eps * np.abs(wanted).max():
+            raise SystemExit(f"{config} is wrong in {dtype}")
+        for prompts in (ids, ids[:, :5], [ids[0], ids[0, :3]]):  # short ones are padded and captured
+            model.generate(prompts, 3, temperature=1, top_k=9, top_p=0.9, seed=0)
+        model.using(quantized=True).generate(ids, 3)
 
 
 def main() -> None:

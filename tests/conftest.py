@@ -6,9 +6,9 @@ from hypothesis import settings
 
 from attnkit.device import cuda_runtime
 from attnkit.dispatch import plans
-from attnkit.lab.timing import meters, model
+from attnkit.lab.timing import language_models, meters, model
 from attnkit.nn import Config
-from attnkit.nn.gpt2 import fetch
+from attnkit.nn.checkpoint import Checkpoint
 
 os.environ["ATTNKIT_TUNING_FILE"] = os.path.join(os.devnull, "none")  # the tests are for the default tiles
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or the workers' idle threads spin on each other's cores
@@ -63,19 +63,31 @@ def tuning_file(in_empty_folder, monkeypatch):
 @pytest.fixture
 def small_benchmark_model(monkeypatch, short_rounds):
     monkeypatch.setattr(model, "BASE", Config(vocab_size=99, layers=1))
-    monkeypatch.setattr(model, "NEW_TOKENS", 3)
+    for module in (model, language_models):
+        monkeypatch.setattr(module, "NEW_TOKENS", 3)
+    small = {"vocab_size": 99, "num_hidden_layers": 1, "intermediate_size": 64}
+    monkeypatch.setitem(language_models.CONFIGS, "smollm2-135m", language_models.CONFIGS["smollm2-135m"] | small)
     monkeypatch.setattr(model, "_BLAS_SPINS", 0)
+
+
+def downloaded(name):
+    """A real model's name, once its weights are here."""
+    try:
+        for file in ("tokenizer.json", "model.safetensors"):
+            Checkpoint(name).file(file).stat()
+    except OSError as error:
+        pytest.skip(f"{name} cannot be downloaded: {error}")
+    return name
 
 
 @pytest.fixture(scope="session")
 def gpt2():
-    """The real model's name, once its weights are here."""
-    try:
-        for file in ("config.json", "tokenizer.json", "model.safetensors"):
-            (fetch(name := "openai-community/gpt2", file) / file).stat()
-    except OSError as error:
-        pytest.skip(f"GPT-2 cannot be downloaded: {error}")
-    return name
+    return downloaded("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def smollm2():
+    return downloaded("HuggingFaceTB/SmolLM2-135M-Instruct")
 
 
 def pytest_addoption(parser):
@@ -92,7 +104,7 @@ def emulated_if_asked(request):
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if "gpt2" in item.fixturenames:
+        if {"gpt2", "smollm2"} & set(item.fixturenames):
             item.add_marker("network")
 
 

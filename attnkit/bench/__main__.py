@@ -20,6 +20,7 @@ from attnkit.lab.results.records import Result
 from attnkit.lab.results.run import Run
 from attnkit.lab.timing import rivals, small_calls
 from attnkit.lab.timing.beside_forward import BesideForward
+from attnkit.lab.timing.language_models import LanguageModelBenchmark
 from attnkit.lab.timing.loop import Benchmark
 from attnkit.lab.timing.model import ModelBenchmark, ModelSizes
 from attnkit.utils import display
@@ -69,8 +70,9 @@ def _model(given: argparse.Namespace, console: Console) -> int:
     if len(stages) > 1 or given.rivals:
         raise ValueError("--model takes at most one stage, and --rivals with no name: its rival is transformers")
     devices, sizes = planning.choose_devices(given.device, stages), from_flags.given_sizes(given, ModelSizes._fields)
-    stage, with_rival = next(iter(stages), None), given.rivals is not None
-    return _time(ModelBenchmark(devices, None, given.num_runs or 5, sizes, stage, with_rival), given, console)
+    choices = devices, None, given.num_runs or 5, sizes, next(iter(stages), None), given.rivals is not None
+    benchmark = ModelBenchmark(*choices) if given.model == "gpt2" else LanguageModelBenchmark(*choices, given.model)
+    return _time(benchmark, given, console)
 
 
 def _distributed(given: argparse.Namespace, console: Console) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 from attnkit.device.formats import DTYPES
 from attnkit.lab.nsight import REPORT
 from attnkit.lab.planning import DEFAULTS
-from attnkit.lab.timing import rivals
+from attnkit.lab.timing import language_models, rivals
 from attnkit.lab.workloads.grids import GRIDS
 from attnkit.utils import display
 from attnkit.verify.runner import SANITIZERS
@@ -82,8 +82,11 @@ def parser() -> argparse.ArgumentParser:
     flag("roofline", "say what limits each stage, and draw it", type=Path, nargs="?", const=True, metavar="PLOT.png")
     flag("json", "save the results, the hardware and the library versions", type=Path, metavar="FILE")
     flag("csv", "save a row for each result", type=Path, metavar="FILE")
-    flag("model", "time a transformer of GPT-2's shape: its layers, forward pass and generation", action="store_true")
-    flag("width", "of that model (default: 768)", type=positive, nargs="+")
+    models = "gpt2", *language_models.CONFIGS
+    flag(
+        "model", "time a model of these sizes, by default GPT-2's, layers too", nargs="?", const="gpt2", choices=models
+    )
+    flag("width", "of that GPT-2 (default: 768)", type=positive, nargs="+")
     flag("distributed", "time attention on Dask arrays against a single call", action="store_true")
     flag("workers", "its one-thread processes (default: 1, 2, 4 and so on up to the cores)", type=positive, nargs="+")
     flag("chunk", "its tokens in a chunk (default: 8192 on the CPU, 65536 on the GPU)", type=positive)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from attnkit.cache.tokens import Tokens
+from attnkit.cache.tokens import Batch
 
 Chosen = np.ndarray | slice  # some sequences' numbers, or ALL
 ALL = slice(None)
@@ -15,11 +15,11 @@ class History:
         self._unattended = np.zeros(sequences, np.int64)  # its tokens since the attend before that append
         self._is_attended = np.zeros(sequences, bool)
 
-    def append(self, chosen: Chosen, tokens: Tokens) -> None:
-        counts = tokens.counts() if tokens.are_counted_on_host else 0
+    def append(self, chosen: Chosen, batch: Batch) -> None:
+        counts = batch.counts() if batch.are_counted_on_host else 0
         self._unattended[chosen] = np.where(self._is_attended[chosen], 0, self._unattended[chosen]) + counts
         self._tokens[chosen], self._is_attended[chosen] = counts, False
-        self.rows[chosen] = tokens.rows
+        self.rows[chosen] = batch.rows
 
     def attend(self, chosen: Chosen) -> None:
         self._is_attended[chosen] = True

@@ -142,7 +142,7 @@ class KVCache:
             tokens = check_tokens(k, v, lengths, cu_seqlens, layout, (count, *self._sizes))
             if count:
                 self._store.append(targets, tokens)
-                self._history.append(ALL if targets is None else targets, tokens)
+                self._history.append(ALL if targets is None else targets, tokens.batch)
 
     def attend(
         self,
@@ -247,7 +247,7 @@ class KVCache:
         pools = self._store.pools
         return [pools[0], pools[0]._replace(columns=self._sizes[2])] if self._is_latent else pools
 
-    def _read_together(self, sequences: slice) -> list[Array]:
+    def _read_together(self, sequences: Chosen) -> list[Array]:
         store = self._store
         with self._lock, cuda_runtime.using(self._gpu_id):
             store.enter()

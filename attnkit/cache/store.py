@@ -13,7 +13,7 @@ from attnkit.cache import gpu
 from attnkit.cache.block_manager import FAILED, FREE_COUNT, BlockManager, Change, Limits, Moves
 from attnkit.cache.pool import Pool
 from attnkit.cache.shared_prefix import Forks
-from attnkit.cache.tokens import Tokens
+from attnkit.cache.tokens import Batch, Tokens
 from attnkit.cache.undo import Save, all_or_nothing
 from attnkit.device import cuda_runtime, launch, streams
 from attnkit.device.arrays import Array, to_numpy
@@ -58,28 +58,57 @@ class HostStore:
         return [array[targets] for array in per_sequence]
 
     def append(self, targets: np.ndarray | None, tokens: Tokens) -> None:
-        manager, counts = self.manager, tokens.counts()
-        targets = np.arange(tokens.sequences) if targets is None else targets
-        change, entry = manager.change_for(targets, counts, self.limits), np.arange(counts.size).repeat(counts)
-        token, sequence = np.arange(entry.size) - (counts.cumsum() - counts)[entry], targets[entry]
-        batch, row = (
-            (entry, token) if tokens.cu_seqlens is None else (0, token + tokens.cu_seqlens.astype(np.int64)[entry])
+        batch, (entry, token) = tokens.batch, _each_token(tokens.batch)
+        index, row = (
+            (entry, token) if batch.cu_seqlens is None else (0, token + batch.cu_seqlens.astype(np.int64)[entry])
         )
-        encoded = [pool.encode(source[batch, :, row]) for pool, source in zip(self.pools, tokens.stored, strict=True)]
+        encoded = [pool.encode(source[index, :, row]) for pool, source in zip(self.pools, tokens.stored, strict=True)]
 
         def allocate_and_write(save: Save) -> None:
-            if change.added.any() or change.dropped.any():
-                manager.save(save, change.targets, int(change.added.sum()), self.limits)
-                for pool in self.pools:
-                    pool.save(save, manager.stale_pages(change))  # they may be handed out again at once
-            else:
-                save(manager.lengths, change.targets)
-            manager.allocate(change, self.limits)
-            column, slot = np.divmod(manager.lengths[sequence] - counts[entry] + token, self.limits.page_size)
+            _, slots = self._allocate(save, targets, batch, entry, token)
             for pool, values in zip(self.pools, encoded, strict=True):
-                pool.write(manager.table[sequence, column], slot, *values)
+                pool.write(*np.divmod(slots, self.limits.page_size), *values)
 
         all_or_nothing(allocate_and_write)
+
+    def reserve(self, targets: np.ndarray | None, batch: Batch) -> list[Array]:
+        """An append whose tokens are written later. It gives each row's position and slot, as (batch, rows).
+
+        Slots count through the whole pool. Only on the GPU may there be padding, whose slots are -1.
+        """
+        found: list[Array] = []
+        all_or_nothing(lambda save: found.extend(self._allocate(save, targets, batch, *_each_token(batch))))
+        return [x.reshape(-1, batch.rows) for x in found]
+
+    def write_reserved(self, pools: list[Pool], targets: np.ndarray | None, tokens: Tokens, slots: Array) -> None:
+        """Stores the tokens of the last `reserve` in those pools."""
+        pages, rows = np.divmod(slots, self.limits.page_size)
+        for pool, source in zip(pools, tokens.stored, strict=True):
+            pool.write(pages, rows, *pool.encode(source.swapaxes(1, 2)))
+
+    def _allocate(
+        self, save: Save, targets: np.ndarray | None, batch: Batch, entry: np.ndarray, token: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        manager, counts = self.manager, batch.counts()
+        targets = np.arange(batch.sequences) if targets is None else targets
+        change, sequence = manager.change_for(targets, counts, self.limits), targets[entry]
+        if change.added.any() or change.dropped.any():
+            manager.save(save, change.targets, int(change.added.sum()), self.limits)
+            for pool in self.pools if change.dropped.any() else ():
+                pool.save(save, manager.stale_pages(change))  # they may be handed out again at once
+        else:
+            save(manager.lengths, change.targets)
+        manager.allocate(change, self.limits)
+        index = manager.lengths[sequence] - counts[entry] + token
+        column, row = np.divmod(index, self.limits.page_size)
+        return manager.starts[sequence] + index, manager.table[sequence, column] * np.int64(self.limits.page_size) + row
+
+
+def _each_token(batch: Batch) -> tuple[np.ndarray, np.ndarray]:
+    """For each new token, its entry in the batch and its index in that."""
+    counts = batch.counts()
+    entry = np.arange(counts.size).repeat(counts)
+    return entry, np.arange(entry.size) - (counts.cumsum() - counts)[entry]
 
 
 class GpuStore(HostStore):
@@ -152,11 +181,24 @@ class GpuStore(HostStore):
         return [launch.kept_for_graphs(array.take(indices, 0)) for array in per_sequence]
 
     def append(self, targets: np.ndarray | None, tokens: Tokens) -> None:
+        self._grow(targets, tokens.batch, lambda append: append.write(self.pools, tokens.stored))
+
+    def reserve(self, targets: np.ndarray | None, batch: Batch) -> list[Array]:
+        found = list(launch.scratch((2, batch.sequences if batch.cu_seqlens is None else 1, batch.rows), np.int64))
+        self._grow(targets, batch, lambda append: append.find_slots(*found))
+        return found
+
+    def write_reserved(self, pools: list[Pool], targets: np.ndarray | None, tokens: Tokens, slots: Array) -> None:
+        gpu.Append(self.manager, self.limits, targets, tokens.batch).write(pools, tokens.stored)
+
+    def _grow(self, targets: np.ndarray | None, batch: Batch, finish: Callable[[gpu.Append], None]) -> None:
+        append = gpu.Append(self.manager, self.limits, targets, batch)
         if cuda_runtime.is_capturing():
             self._was_captured = True
-            return gpu.append(self.manager, self.limits, self.pools, targets, tokens)
-        before, chosen = self.known(), np.arange(tokens.sequences) if targets is None else targets
-        change = before.change_for(chosen, tokens.counts(), self.limits)
+            append.allocate()
+            return finish(append)
+        before, chosen = self.known(), np.arange(batch.sequences) if targets is None else targets
+        change = before.change_for(chosen, batch.counts(), self.limits)
         if (taken := self._max_pages_taken(change)) <= before.status[FREE_COUNT]:
             after = BlockManager(before.status.copy(), before.starts.copy(), before.lengths.copy())
             after.advance(change, self.limits)
@@ -165,12 +207,13 @@ class GpuStore(HostStore):
             after = BlockManager(*map(self.download, self.manager))
             after.allocate(change, self.limits)  # a rehearsal, which raises if the cache is full
         try:
-            gpu.append(self.manager, self.limits, self.pools, targets, tokens)
+            append.allocate()
+            finish(append)
             self._remember(after)
         except BaseException:
             found = BlockManager(*map(self.download, self.manager))
             if (found.starts + found.lengths != before.starts + before.lengths).any():
-                gpu.append(self.manager, self.limits, self.pools, targets, tokens, has_allocated=True)
+                finish(append)
             self._remember(found)
             raise
 

@@ -12,21 +12,13 @@ from attnkit.device import arrays
 from attnkit.device.arrays import Array
 
 
-class Tokens(NamedTuple):
-    k: Array  # (batch, kv_heads, rows, dim), with a batch of 1 if they are packed
-    v: Array | None  # None for a latent cache
+class Batch(NamedTuple):
+    """How many tokens an append gives each of its sequences."""
+
     sequences: int
-    lengths: Array | None
-    cu_seqlens: Array | None
-
-    @property
-    def stored(self) -> list[Array]:
-        """An array for each of the cache's pools."""
-        return [self.k] if self.v is None else [self.k, self.v]
-
-    @property
-    def rows(self) -> int:
-        return self.k.shape[2]
+    rows: int  # of its arrays: for each sequence, or in all if they are packed
+    lengths: Array | None = None
+    cu_seqlens: Array | None = None
 
     @property
     def are_counted_on_host(self) -> bool:
@@ -39,6 +31,11 @@ class Tokens(NamedTuple):
         return (
             np.full(self.sequences, self.rows) if self.cu_seqlens is None else np.diff(self.cu_seqlens.astype(np.int64))
         )
+
+
+class Tokens(NamedTuple):
+    stored: list[Array]  # for each pool, (batch, kv_heads, rows, dim), with a batch of 1 if they are packed
+    batch: Batch
 
 
 def check_like_cache(name: str, value: Any, dtype: np.dtype, gpu_id: int | None) -> Array:
@@ -67,7 +64,8 @@ def check_tokens(
         cu_seqlens = sequences.check_cu_seqlens("cu_seqlens", cu_seqlens, rows, gpu_id)
         if cu_seqlens.size != count + 1:
             raise ValueError(f"cu_seqlens must have {count + 1} entries for {count} sequences, got {cu_seqlens.size}")
-    return Tokens(k, v, count, sequences.check_lengths("lengths", lengths, count, gpu_id, rows, cu_seqlens), cu_seqlens)
+    lengths = sequences.check_lengths("lengths", lengths, count, gpu_id, rows, cu_seqlens)
+    return Tokens([k] if v is None else [k, v], Batch(count, rows, lengths, cu_seqlens))
 
 
 def check_kept(tokens: Any, kv_heads: int) -> np.ndarray:

@@ -1,7 +1,5 @@
 """The CPU's kernels as dispatch sees them. Numba and their code are imported only when one is first planned."""
 
-import functools
-import importlib
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -10,17 +8,11 @@ from typing import Any, ClassVar
 
 from attnkit.core.kernel import Decoded, Kernel, Run
 from attnkit.core.problem import Operands, Problem
-from attnkit.cpu import import_kernels
+from attnkit.cpu import kernel_module
 from attnkit.cpu.host import preprocess
 from attnkit.device.formats import BFLOAT16
 
 MAX_SCORE_BYTES = 2**32
-
-
-@functools.cache
-def _module(name: str) -> Any:
-    import_kernels()
-    return importlib.import_module(f"attnkit.cpu.{name}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,18 +26,18 @@ class CpuKernel(Kernel):
     def run(self, problem: Problem, operands: Operands, *backward: Any) -> None: ...
 
     def module(self) -> Any:
-        built_in = _module(self.module_name)
+        built_in = kernel_module(self.module_name)
         return self.edited_module() if self.edited_module else built_in
 
     def max_threads(self) -> int:
-        return self.threads or _module("parallel").default_threads()
+        return self.threads or kernel_module("parallel").default_threads()
 
     def plan(self, problem: Problem) -> Run:
         if self.threads in (None, 1):
             return self.run
 
         def run_on_own_threads(*arguments: Any) -> None:
-            parallel = _module("parallel")
+            parallel = kernel_module("parallel")
             with parallel.waking_only(min(self.max_threads(), parallel.default_threads())):
                 self.run(*arguments)
 
@@ -65,7 +57,7 @@ class Naive(CpuKernel):
         return None
 
     def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
-        _module("host.head_by_head").run(self.module().attend, problem, operands, problem.q_len)
+        kernel_module("host.head_by_head").run(self.module().attend, problem, operands, problem.q_len)
 
 
 @dataclass(frozen=True)
@@ -77,7 +69,7 @@ class NaiveBackward(Naive):
 
     def run(self, problem: Problem, operands: Operands, *backward: Any) -> None:
         rows = preprocess.find(self.forward.run, problem, operands, *backward)
-        _module("host.head_by_head").run_backward(self.module().differentiate, problem, operands, *backward, rows)
+        kernel_module("host.head_by_head").run_backward(self.module().differentiate, problem, operands, *backward, rows)
 
 
 @dataclass(frozen=True)
@@ -89,7 +81,7 @@ class Blocked(CpuKernel):
     block_kv: int
 
     def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
-        head_by_head = _module("host.head_by_head")
+        head_by_head = kernel_module("host.head_by_head")
         step = problem.q_len if self.edited_module else head_by_head.rows_at_once(problem, self.block_q)
         head_by_head.run(self.module().attend, problem, operands, step, self.block_q, self.block_kv)
 
@@ -105,19 +97,23 @@ class Simd(CpuKernel):
     block_kv: int | None = None
 
     def tiling(self, problem: Problem) -> Any:
-        return _module("host.job").plan(problem, self.block_q, self.block_kv, self.max_threads())
+        return kernel_module("host.job").plan(problem, self.block_q, self.block_kv, self.max_threads())
 
     def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
         left = (
-            _module("host.decode_job").plan(problem, operands, self.max_threads()).the_rest
+            kernel_module("host.decode_job").plan(problem, operands, self.max_threads()).the_rest
             if problem.skips_decoded
             else None
         )
-        _module("host.job").run(self.module(), problem, operands, self.tiling(problem), left)
+        kernel_module("host.job").run(self.module(), problem, operands, self.tiling(problem), left)
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
         sizes = {name: value for name, value in self.tiling(problem)._asdict().items() if name != "on_amx"}
-        return {**super().configuration(problem, operands), "vectors": _module("intrinsics.vector").HOST.name, **sizes}
+        return {
+            **super().configuration(problem, operands),
+            "vectors": kernel_module("intrinsics.vector").HOST.name,
+            **sizes,
+        }
 
 
 class Amx(Simd):
@@ -125,7 +121,7 @@ class Amx(Simd):
     dtypes = (BFLOAT16,)
 
     def why_unsupported(self, problem: Problem) -> str | None:
-        fits = not problem.wants_statistics and _module("host.job").suits_amx(problem)
+        fits = not problem.wants_statistics and kernel_module("host.job").suits_amx(problem)
         return None if fits else "it needs AMX, an even dim, a v_dim that is a multiple of 16, and no dropout"
 
     def tiling(self, problem: Problem) -> Any:
@@ -142,7 +138,7 @@ class SimdBackward(CpuKernel):
     def run(self, problem: Problem, operands: Operands, *backward: Any) -> None:
         rows = preprocess.find(self.forward.run, problem, operands, *backward)
         if not problem.is_empty:
-            _module("host.backward_job").run(problem, operands, *backward, rows, self.max_threads())
+            kernel_module("host.backward_job").run(problem, operands, *backward, rows, self.max_threads())
 
 
 class Sparse(CpuKernel):
@@ -152,7 +148,7 @@ class Sparse(CpuKernel):
         return None if problem.index_block else "it is for indices"
 
     def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
-        _module("host.sparse_job").run(problem, operands, self.max_threads())
+        kernel_module("host.sparse_job").run(problem, operands, self.max_threads())
 
 
 @dataclass(frozen=True)
@@ -165,7 +161,7 @@ class SparseBackward(Sparse):
     def run(self, problem: Problem, operands: Operands, *backward: Any) -> None:
         rows = preprocess.find(self.forward.run, problem, operands, *backward)
         if not problem.is_empty:
-            _module("host.sparse_job").run_backward(problem, operands, *backward, rows, self.max_threads())
+            kernel_module("host.sparse_job").run_backward(problem, operands, *backward, rows, self.max_threads())
 
 
 class Decode(CpuKernel):
@@ -173,7 +169,7 @@ class Decode(CpuKernel):
     module_name = "decode"
 
     def splits(self, problem: Problem, operands: Operands) -> Any:
-        return _module("host.decode_job").plan(problem, operands, self.max_threads())
+        return kernel_module("host.decode_job").plan(problem, operands, self.max_threads())
 
     def decodes(self, problem: Problem, operands: Operands) -> Decoded:
         if problem.index_block or not (splits := self.splits(problem, operands)):
@@ -181,10 +177,10 @@ class Decode(CpuKernel):
         return Decoded.SHORT if splits.the_rest else Decoded.ALL
 
     def run(self, problem: Problem, operands: Operands, *_: Any) -> None:
-        _module("host.decode_job").run(problem, operands, self.splits(problem, operands))
+        kernel_module("host.decode_job").run(problem, operands, self.splits(problem, operands))
 
     def configuration(self, problem: Problem, operands: Operands) -> Mapping[str, object]:
-        vectors, sizes = _module("intrinsics.vector").HOST.name, self.splits(problem, operands).configuration()
+        vectors, sizes = kernel_module("intrinsics.vector").HOST.name, self.splits(problem, operands).configuration()
         return {**super().configuration(problem, operands), "vectors": vectors, **sizes}
 
 
@@ -193,7 +189,7 @@ class Jvp(CpuKernel):
     module_name = "jvp"
 
     def run(self, problem: Problem, operands: Operands, *tangents: Any) -> None:
-        _module("host.walk_jobs").run_jvp(problem, operands, *tangents, self.max_threads())
+        kernel_module("host.walk_jobs").run_jvp(problem, operands, *tangents, self.max_threads())
 
 
 class Stats(CpuKernel):
@@ -201,4 +197,4 @@ class Stats(CpuKernel):
     module_name = "stats"
 
     def run(self, problem: Problem, operands: Operands, *results: Any) -> None:
-        _module("host.walk_jobs").run_stats(problem, operands, *results, self.max_threads())
+        kernel_module("host.walk_jobs").run_stats(problem, operands, *results, self.max_threads())

@@ -1,8 +1,12 @@
-"""A transformer on attnkit's kernels, and GPT-2's weights for it."""
+"""Language models on attnkit's kernels: GPT-2 and the Llama family, for inference."""
 
-from attnkit.nn.config import Config
-from attnkit.nn.gpt2 import load_gpt2
-from attnkit.nn.layers import MLP, Block, LayerNorm, MultiHeadAttention
+from attnkit.cache.model_cache import Cache
+from attnkit.nn.layers.attention import MultiHeadAttention
+from attnkit.nn.layers.block import Block
+from attnkit.nn.layers.mlp import MLP
+from attnkit.nn.layers.norms import LayerNorm
+from attnkit.nn.loading import load, load_gpt2
+from attnkit.nn.models.gpt2 import Config
 from attnkit.nn.transformer import Transformer
 
-__all__ = ["MLP", "Block", "Config", "LayerNorm", "MultiHeadAttention", "Transformer", "load_gpt2"]
+__all__ = ["MLP", "Block", "Cache", "Config", "LayerNorm", "MultiHeadAttention", "Transformer", "load", "load_gpt2"]

@@ -1,10 +1,12 @@
 """The files of a model as Hugging Face stores it, whatever its architecture."""
 
+import contextlib
 import glob
 import importlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -32,19 +34,6 @@ def require(module: str) -> ModuleType:
         ) from error
 
 
-def fetch(source: Source, *patterns: str) -> Path:
-    """The model's folder. From the Hub, the files that match `patterns` are downloaded first."""
-    if (folder := Path(source).expanduser()).is_dir():
-        return folder
-    if isinstance(source, os.PathLike) or folder.exists():
-        raise ValueError(f"{source} is not a folder")
-    hub = require("huggingface_hub")
-    try:
-        return Path(hub.snapshot_download(source, allow_patterns=list(patterns)))
-    except (OSError, ValueError) as error:
-        raise OSError(f"{source} is not a folder, and cannot be fetched from the Hub: {error}") from error
-
-
 def read_json(path: Path) -> dict[str, Any]:
     content = files.read_bounded(path, _MAX_JSON_BYTES)
     try:
@@ -53,76 +42,133 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ValueError(f"cannot use {path}: {error}") from error
 
 
-def read_config(source: Source) -> dict[str, Any]:
-    """The model's config.json. Adapters, and settings that no architecture here supports, are refused."""
-    folder = fetch(source, "config.json", _ADAPTER)
-    if (folder / _ADAPTER).exists():
-        raise ValueError(f"{source} has an {_ADAPTER}, and adapters are not applied; merge it into the weights")
-    saved = read_json(path := folder / "config.json")
-    for name in _NOT_READ:
-        if saved.get(name):
-            raise ValueError(f"cannot use {path}: {name} is not supported")
-    if not saved.get("is_causal", True):
-        raise ValueError(f"cannot use {path}: is_causal must be true")
-    return saved
+class Checkpoint:
+    """A folder. For a model on the Hub, its files are downloaded as they are asked for. Weights show their progress."""
 
+    def __init__(self, source: Source) -> None:
+        self.source, self.folder = source, Path(source).expanduser()
+        self._is_on_hub = not self.folder.is_dir()
+        if self._is_on_hub and (isinstance(source, os.PathLike) or self.folder.exists()):
+            raise ValueError(f"{source} is not a folder")
+        if self._is_on_hub:
+            self.folder = self._download("config.json", None)
 
-def read_tensors(
-    source: Source, config: Mapping[str, Any], prefix: str, is_wanted: Callable[[str], bool]
-) -> dict[str, np.ndarray]:
-    """The wanted tensors, named without `prefix`, under which a model with a head keeps its base model."""
-    safetensors, tensors = require("safetensors"), dict[str, np.ndarray]()
-    for path in _weight_files(source, config.get("transformers_weights")):
+    def file(self, name: str) -> Path:
+        """The path of that file, which need not exist."""
+        if self._is_on_hub and not (self.folder / name).exists():
+            self._download(glob.escape(name), self.folder.name)
+        return self.folder / name
+
+    def read_optional(self, name: str) -> dict[str, Any] | None:
+        return read_json(path) if (path := self.file(name)).exists() else None
+
+    def read_config(self) -> dict[str, Any]:
+        """Its config.json. Adapters, and settings that no architecture here supports, are refused."""
+        if self.file(_ADAPTER).exists():
+            raise ValueError(
+                f"{self.source} has an {_ADAPTER}, and adapters are not applied; merge it into the weights"
+            )
+        saved = read_json(path := self.folder / "config.json")
+        for name in _NOT_READ:
+            if saved.get(name):
+                raise ValueError(f"cannot use {path}: {name} is not supported")
+        if not saved.get("is_causal", True):
+            raise ValueError(f"cannot use {path}: is_causal must be true")
+        return saved
+
+    def tensors(self, config: Mapping[str, Any], prefix: str) -> "Tensors":
+        """They are named without `prefix`, under which a model with a head keeps its base model."""
+        places = defaultdict(list)
+        for path in self._weight_files(config.get("transformers_weights")):
+            with _opened(path) as file:
+                for stored in file.keys():  # noqa: SIM118
+                    places[_unwrapped(stored).removeprefix(prefix)].append((path, stored))
+        return Tensors(self.source, dict(places))
+
+    def _download(self, pattern: str, commit: str | None) -> Path:
+        """Gives the snapshot's folder, which is named after its commit."""
+        hub, is_small = require("huggingface_hub"), not pattern.endswith(".safetensors")
+
+        class Progress(require("huggingface_hub.utils").tqdm):  # type: ignore[misc]
+            def __init__(self, *arguments: Any, **settings: Any) -> None:
+                super().__init__(*arguments, **settings | ({"disable": True} if is_small else {}))
+
+        patterns = [pattern, "config.json"]  # it warns if nothing matches
         try:
-            with safetensors.safe_open(path, "np") as file:
-                names = {stored: _unwrapped(stored).removeprefix(prefix) for stored in file.keys()}  # noqa: SIM118
-                found = [(name, file.get_tensor(stored)) for stored, name in names.items() if is_wanted(name)]
-        except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two for a dtype
-            raise ValueError(f"cannot read {path}: {error}") from error
-        for name, tensor in found:
-            if name in tensors and not np.array_equal(tensors[name], tensor):
-                raise ValueError(f"{source} holds the tensor {name} twice, with different values")
-            tensors[name] = tensor
-    return tensors
+            return Path(
+                hub.snapshot_download(self.source, revision=commit, allow_patterns=patterns, tqdm_class=Progress)
+            )
+        except (OSError, ValueError) as error:
+            raise OSError(f"{self.source} is not a folder, and cannot be fetched from the Hub: {error}") from error
+
+    def _weight_files(self, named: Any) -> list[Path]:
+        """The file that the config names, or else the whole one, or else the index's shards, as in transformers."""
+        if named is not None:
+            (path,) = self._listed([named], "transformers_weights in config.json")
+        elif not ((path := self.file(_WHOLE)).exists() or (path := self.file(_INDEX)).exists()):
+            return self._numbered_shards()
+        if path.suffix != ".json":
+            return [path]
+        if not isinstance(shards := read_json(path).get("weight_map"), dict) or not shards:
+            raise ValueError(f"cannot use {path}: it has no weight_map")
+        return self._listed(list(shards.values()), path.name)
+
+    def _listed(self, names: list[Any], where: str) -> list[Path]:
+        for name in names:
+            if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
+                raise ValueError(f"{where} must name files inside {self.source}, got {name!r}")
+        paths = {name: self.file(name) for name in sorted(set(names))}
+        if missing := [name for name, path in paths.items() if not path.is_file()]:
+            raise ValueError(f"{self.source} has no {missing[0]}, which {where} names")
+        return list(paths.values())
+
+    def _numbered_shards(self) -> list[Path]:
+        """The shards of a model with no index. Their names must show that they are one whole set."""
+        if self._is_on_hub:
+            self._download(_SHARDS, self.folder.name)
+        if not (paths := sorted(self.folder.glob(_SHARDS))):
+            raise ValueError(f"{self.source} has no {_WHOLE} or {_INDEX}; weights in other formats are not read")
+        names, count = [path.name for path in paths], len(paths)
+        if names != [f"model-{i:05}-of-{count:05}.safetensors" for i in range(1, count + 1)]:
+            raise ValueError(f"{self.source} has no {_INDEX}, and its shards are not one whole set: {', '.join(names)}")
+        return paths
+
+
+class Tensors(Mapping[str, np.ndarray]):
+    """A checkpoint's tensors. Each is read from its file when it is asked for, and is not kept."""
+
+    def __init__(self, source: Source, places: dict[str, list[tuple[Path, str]]]) -> None:
+        self.source, self.places = source, places  # for each name, its files and its names there
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        copies = []
+        for path, stored in self.places[name]:
+            with _opened(path) as file:
+                copies.append(file.get_tensor(stored))
+        if not all(np.array_equal(copies[0], other) for other in copies[1:]):
+            raise ValueError(f"{self.source} holds the tensor {name} twice, with different values")
+        return copies[0]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.places
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.places)
+
+    def __len__(self) -> int:
+        return len(self.places)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    safetensors = require("safetensors")
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            yield file
+    except (safetensors.SafetensorError, OSError, TypeError, AttributeError) as error:  # the last two for a dtype
+        raise ValueError(f"cannot read {path}: {error}") from error
 
 
 def _unwrapped(name: str) -> str:
     """A tensor's name without the prefixes that torch.compile and DistributedDataParallel add."""
     return name.replace("_orig_mod.", "").removeprefix("module.")
-
-
-def _weight_files(source: Source, named: Any) -> list[Path]:
-    """The file that the config names, or else the whole one, or else the index's shards, as in transformers."""
-    if named is not None:
-        (path,) = _listed(source, [named], "transformers_weights in config.json")
-    else:
-        folder = fetch(source, _WHOLE, _INDEX)
-        path = folder / (_WHOLE if (folder / _WHOLE).exists() else _INDEX)
-        if not path.exists():
-            return _numbered_shards(source)
-    if path.suffix != ".json":
-        return [path]
-    if not isinstance(shards := read_json(path).get("weight_map"), dict) or not shards:
-        raise ValueError(f"cannot use {path}: it has no weight_map")
-    return _listed(source, list(shards.values()), path.name)
-
-
-def _listed(source: Source, names: list[Any], where: str) -> list[Path]:
-    for name in names:
-        if not isinstance(name, str) or Path(name).anchor or ".." in Path(name).parts:
-            raise ValueError(f"{where} must name files inside {source}, got {name!r}")
-    names = sorted(set(names))
-    folder = fetch(source, *map(glob.escape, names))
-    if missing := [name for name in names if not (folder / name).is_file()]:
-        raise ValueError(f"{source} has no {missing[0]}, which {where} names")
-    return [folder / name for name in names]
-
-
-def _numbered_shards(source: Source) -> list[Path]:
-    """The shards of a model with no index. Their names must show that they are one whole set."""
-    if not (paths := sorted(fetch(source, _SHARDS).glob(_SHARDS))):
-        raise ValueError(f"{source} has no {_WHOLE} or {_INDEX}; weights in other formats are not read")
-    names, count = [path.name for path in paths], len(paths)
-    if names != [f"model-{i:05}-of-{count:05}.safetensors" for i in range(1, count + 1)]:
-        raise ValueError(f"{source} has no {_INDEX}, and its shards are not one whole set: {', '.join(names)}")
-    return paths

@@ -1,144 +1,152 @@
-"""The generation loop. On the GPU a step is over a hundred tiny kernels, so it is captured as a CUDA graph.
+"""The generation loop. On the GPU a step is about a hundred tiny kernels, so it is captured as a CUDA graph.
 
-A short prompt is as tiny. It is padded to a power of two, so that a few graphs serve all lengths.
+Short prompts are as tiny. They are packed and padded to a power of two, so that a few graphs serve all lengths.
 """
 
-import copy
+import contextlib
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
-from attnkit.api import attention
-from attnkit.cache.kv_cache import KVCache
-from attnkit.cache.store import GpuStore
-from attnkit.device import launch
+from attnkit.cache.model_cache import Cache
+from attnkit.device import arrays, cuda_runtime, launch
 from attnkit.device.arrays import Array
-from attnkit.nn.config import Config
 from attnkit.nn.generation_state import GenerationState, GpuGenerationState
+from attnkit.nn.layers.choices import Choices
+from attnkit.nn.network import Network
 from attnkit.nn.sampling import SamplingParams
 from attnkit.utils.sizes import round_up
 
 _LENGTH_STEP = 256  # so that prompts of about one length share a graph
-_MIN_PADDED_LENGTH, _MAX_PADDED_TOKENS = 16, 128  # of one prompt, and of the batch
+_MIN_PADDED_TOKENS, _MAX_PADDED_TOKENS = 16, 128
 
 
-class Decoder(Protocol):
-    """What the loop needs of a model."""
-
-    config: Config
-    device: str
-
-    @property
-    def supports_cache(self) -> bool:
-        """Whether a token at a time gives the logits that the whole sequence does."""
+class Request(NamedTuple):
+    prompts: list[np.ndarray]
+    new_tokens: int
+    params: SamplingParams
+    seed: int | None
+    stop: np.ndarray | None
+    use_cache: bool
 
     @property
-    def is_capturable(self) -> bool:
-        """Whether a CUDA graph can hold a step."""
-
-    @property
-    def graph_key(self) -> object | None:
-        """A value that stays equal while a captured step stays valid, or None if no graph may outlive its call."""
-
-    def new_caches(self, batch: int, max_length: int) -> list[KVCache]:
-        """An empty cache for each layer."""
-
-    def step(self, ids: Array, positions: Array | None, caches: Sequence[KVCache], last: Array | None = None) -> Array:
-        """The next token's logits, (batch, vocab_size). In padded `ids`, `last` holds the last real token's index."""
-
-    def truncated(self, length: int) -> "Decoder":
-        """The model for the first `length` of the tokens that its masks and biases span."""
-
-
-class _PaddedPrefill:
-    """Stands in for an empty cache. Only the real tokens go in, and being causal, they do not see the padding."""
-
-    def __init__(self, cache: KVCache, lengths: Array) -> None:
-        self.cache, self.lengths = cache, lengths
-
-    def append(self, k: Array, v: Array, layout: str) -> None:
-        self.cache.append(k, v, lengths=self.lengths, layout=layout)
-        self.k, self.v = k, v
-
-    def attend(self, q: Array, **options: Any) -> Array:
-        return attention(q, self.k, self.v, **options)
+    def lengths(self) -> np.ndarray:
+        return np.array([len(prompt) for prompt in self.prompts])
 
 
 class _Workspace:
-    """The generation state and the caches, with the graphs that were captured on them."""
+    """The generation state and the cache, with the graphs that were captured on them."""
 
-    def __init__(self, model: Decoder, batch: int, max_length: int, params: SamplingParams, use_cache: bool) -> None:
-        self.state = (GenerationState if model.device == "cpu" else GpuGenerationState)(batch, max_length, params)
-        self.caches = model.new_caches(batch, max_length) if use_cache else []
-        self.empty: Any = self.caches and copy.deepcopy(self.caches[0]._store.manager)
-        self.graphs: dict[int, launch.Graph] = {}  # by the tokens that they take from each sequence
+    def __init__(self, network: Network, batch: int, max_length: int, params: SamplingParams) -> None:
+        self.network = network.with_choices(Choices.batch_invariant)
+        self.state = _new_state(network, batch, max_length, params)
+        self.cache = Cache(network.cache_layout(), batch, max_length)
+        self.graphs: dict[int, launch.Graph] = {}  # by the packed tokens that they take; a step's is under 0
+        # The inputs of the prompts' graphs: cu_seqlens, and then the tokens.
+        self.inputs = arrays.library(network.device).zeros(batch + 1 + _MAX_PADDED_TOKENS, np.int64)
 
-    def clear(self) -> None:
-        for cache in self.caches:
-            cast(GpuStore, cache._store).clear(self.empty)
+    def prefill(self, request: Request, may_capture: bool) -> None:
+        lengths, packed = request.lengths, np.concatenate(request.prompts)
+        cu_seqlens = np.concatenate([[0], lengths.cumsum()])
+        if may_capture and len(packed) <= _MAX_PADDED_TOKENS:
+            self.inputs[: len(cu_seqlens) + len(packed)].set(np.concatenate([cu_seqlens, packed]))
+            padded = max(_MIN_PADDED_TOKENS, 1 << (len(packed) - 1).bit_length())
+            starts, tokens = self.inputs[: len(cu_seqlens)], self.inputs[len(cu_seqlens) :][:padded]
+            self._replay(padded, lambda: self._first_step(tokens[None], starts))
+        elif lengths.min() == lengths.max():
+            self._first_step(np.stack(request.prompts), None)
+        else:
+            self._first_step(packed[None], cu_seqlens)
 
-    def prefill(self, model: Decoder, length: int) -> None:
-        self.state.extend(model.step(self.state.tokens[:, :length], None, self.caches))
+    def decode(self, may_capture: bool) -> None:
+        self._replay(0, self._next_step) if may_capture else self._next_step()
 
-    def padded_prefill(self, model: Decoder, padded_length: int) -> None:
-        self.clear()
-        state, lengths = self.state, self.state.last_positions[:, 0] + 1
-        caches: list[Any] = [_PaddedPrefill(cache, lengths) for cache in self.caches]
-        state.extend(model.step(state.tokens[:, :padded_length], None, caches, last=state.last_positions[0]))
+    def _first_step(self, ids: Array, cu_seqlens: Array | None) -> None:
+        if self.network.device == "gpu":  # its graphs are kept, so its cache is too
+            self.cache._clear()
+        with self.cache._step(ids.shape, None, cu_seqlens):
+            hidden = self.network.hidden(ids, self.cache)
+        library = arrays.library(self.network.device)
+        last = hidden[:, -1].copy() if cu_seqlens is None else hidden[0].take(library.asarray(cu_seqlens[1:] - 1), 0)
+        self.state.extend(self.network.head(last))
 
-    def decode(self, model: Decoder) -> None:
-        self.state.extend(model.step(self.state.last_tokens, self.state.last_positions, self.caches))
+    def _next_step(self) -> None:
+        with self.cache._step(self.state.last_tokens.shape):
+            hidden = self.network.hidden(self.state.last_tokens, self.cache)
+        self.state.extend(self.network.head(hidden[:, 0]))
 
-    def replay(self, tokens: int, queue: Callable[[], None]) -> None:
-        if tokens not in self.graphs:
-            self.graphs[tokens] = launch.Graph(queue)
-        self.graphs[tokens].replay()
+    def _replay(self, key: int, queue: Callable[[], None]) -> None:
+        if key not in self.graphs:
+            self.graphs[key] = launch.Graph(queue)
+        self.graphs[key].replay()
+
+
+def _new_state(network: Network, batch: int, capacity: int, params: SamplingParams) -> GenerationState:
+    return (GenerationState if network.device == "cpu" else GpuGenerationState)(batch, capacity, params)
 
 
 # Capturing takes as long as dozens of steps, so a model keeps its last workspace, with the key that it was made for.
-_kept: weakref.WeakKeyDictionary[Decoder, tuple[object, _Workspace]] = weakref.WeakKeyDictionary()
+_kept: weakref.WeakKeyDictionary[Network, tuple[object, _Workspace]] = weakref.WeakKeyDictionary()
+_Steps = tuple[GenerationState, Callable[[int], None]]  # the function makes the token of that step
 
 
-def generate(
-    model: Decoder,
-    ids: np.ndarray,
-    new_tokens: int,
-    params: SamplingParams,
-    generator: np.random.Generator,
-    use_cache: bool,
-) -> Array:
-    batch, length = ids.shape
-    use_cache = use_cache and model.supports_cache
-    if not use_cache:
-        model.truncated(length + new_tokens - 1)  # so that a short mask is refused before any step
-    is_captured = use_cache and model.is_capturable
-    is_kept = is_captured and model.graph_key is not None
-    max_length = round_up(length + new_tokens, _LENGTH_STEP if is_kept else 1)
-    padded_length = max(_MIN_PADDED_LENGTH, 1 << (length - 1).bit_length())
-    is_padded = is_kept and padded_length <= min(_MAX_PADDED_TOKENS // batch, model.config.context)
-
-    key = batch, max_length, params, model.graph_key
-    kept_key, work = _kept.pop(model, (None, None)) if is_kept else (None, None)  # no other thread can now get it
+@contextlib.contextmanager
+def _with_cache(network: Network, request: Request) -> Iterator[_Steps]:
+    layers, batch = network.layers(), len(request.prompts)
+    is_captured = network.device == "gpu" and all(getattr(layer, "_is_capturable", False) for layer in layers)
+    is_kept = is_captured and not any(choices.may_change for choices in network.choices())
+    max_length = round_up(int(request.lengths.max()) + request.new_tokens, _LENGTH_STEP if is_kept else 1)
+    key = batch, max_length, request.params, layers
+    kept_key, work = _kept.pop(network, (None, None)) if is_kept else (None, None)  # no other thread can now get it
     if not work or kept_key != key:
-        work = _Workspace(model, batch, max_length, params, use_cache)
-    elif not is_padded:
-        work.clear()
-
-    work.state.start(ids, generator)
-    for end in range(length, length + new_tokens):
-        if not use_cache:
-            work.prefill(model.truncated(end), end)
-        elif end == length and is_padded:
-            work.replay(padded_length, lambda: work.padded_prefill(model, padded_length))
-        elif end == length:
-            work.prefill(model, length)
-        elif is_captured:
-            work.replay(1, lambda: work.decode(model))
-        else:
-            work.decode(model)
-    tokens = work.state.finish(length + new_tokens)
+        with cuda_runtime.using(network.gpu_id):
+            work = _Workspace(network, batch, max_length, request.params)
+    yield work.state, lambda step: work.decode(is_captured) if step else work.prefill(request, is_kept)
     if is_kept:
-        _kept[model] = key, work
-    return tokens
+        _kept[network] = key, work
+
+
+@contextlib.contextmanager
+def _without_cache(network: Network, request: Request) -> Iterator[_Steps]:
+    lengths, batch, library = request.lengths, len(request.prompts), arrays.library(network.device)
+    network = network.with_choices(Choices.batch_invariant)
+    for choices in network.choices():
+        choices.truncated(lengths + request.new_tokens - 1)  # so that a short mask is refused before any step
+    with cuda_runtime.using(network.gpu_id):
+        state = _new_state(network, batch, request.new_tokens, request.params)
+
+    def run(step: int) -> None:
+        ids = np.zeros((batch, lengths.max() + step), np.int64)
+        for row, prompt, new in zip(ids, request.prompts, state.read(0, step), strict=True):
+            row[: len(prompt) + step] = np.concatenate([prompt, new])
+        hidden = network.with_choices(lambda choices: choices.truncated(lengths + step)).hidden(ids)
+        last = library.asarray(np.arange(batch) * ids.shape[1] + lengths + step - 1)
+        state.extend(network.head(hidden.reshape(ids.size, -1).take(last, 0)))
+
+    yield state, run
+
+
+def generate(network: Network, request: Request, steps_at_once: int) -> Iterator[np.ndarray]:
+    """The new tokens, a few steps at a time, as (batch, steps). A sequence has -1 after its first stop token."""
+    is_ragged, is_stopped = bool(np.ptp(request.lengths)), np.zeros((len(request.prompts), 1), bool)
+    use_cache = request.use_cache and all(choices.support_cache(is_ragged) for choices in network.choices())
+    with (_with_cache if use_cache else _without_cache)(network, request) as (state, run):
+        for start in range(0, request.new_tokens, steps_at_once):
+            end = min(start + steps_at_once, request.new_tokens)
+            with cuda_runtime.using(network.gpu_id):  # not across a yield, when the caller's code runs
+                if not start:
+                    state.start(request.seed)
+                for step in range(start, end):
+                    run(step)
+                tokens = state.read(start, end)
+            if request.stop is not None:
+                is_stopped = np.hstack([is_stopped[:, -1:], np.isin(tokens, request.stop)]).cumsum(1) > 0
+                tokens[is_stopped[:, :-1]] = -1
+            try:
+                yield tokens
+            except GeneratorExit:  # the caller has had enough, and the workspace is still good
+                break
+            if is_stopped[:, -1].all():
+                break

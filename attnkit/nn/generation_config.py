@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from attnkit.core.checks import is_integer
-from attnkit.nn.checkpoint import Source, fetch, read_json
+from attnkit.nn.checkpoint import Checkpoint, read_json
 
 # The settings with which transformers picks other tokens even when it is greedy, each with the value that is off.
 # Null and an empty list are off too.
@@ -20,12 +20,11 @@ _OFF: dict[str, Any] = {
 }
 
 
-def read(source: Source) -> dict[str, Any]:
-    folder = fetch(source, "config.json", "generation_config.json")
-    config = read_json(folder / "config.json")
-    if not (path := folder / "generation_config.json").exists():
+def read(files: Checkpoint) -> dict[str, Any]:
+    config = read_json(files.folder / "config.json")
+    if (own := files.read_optional("generation_config.json")) is None:
         return config
-    return {name: x for name, x in config.items() if name == "eos_token_id"} | read_json(path)
+    return {name: x for name, x in config.items() if name == "eos_token_id"} | own
 
 
 def unsupported(settings: Mapping[str, Any]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The tokens of a batch as it is generated, on each device."""
+"""The new tokens of a batch as it is generated, on each device."""
 
 import functools
 
@@ -8,10 +8,11 @@ from attnkit.device import arrays, cuda_runtime, launch, structs
 from attnkit.device.arrays import Array
 from attnkit.device.cuda_compiler import Program
 from attnkit.device.cuda_runtime import Gpu
+from attnkit.nn import sampling
 from attnkit.nn.sampling import NOT_FINITE, SamplingParams
 
 _THREADS = 1024
-_State = structs.struct("layers/sample.cu", "GenerationState")
+_State, _Params = (structs.struct("layers/sample.cu", name) for name in ("GenerationState", "SamplingParams"))
 
 
 class GenerationState:
@@ -22,26 +23,26 @@ class GenerationState:
     def __init__(self, batch: int, capacity: int, params: SamplingParams) -> None:
         library, self.params = arrays.library(self.device), params
         self.tokens, self.uniforms = (library.zeros((batch, capacity), dtype) for dtype in (np.int64, np.float64))
-        self.last_tokens, self.last_positions = library.empty((2, batch, 1), np.int64)
+        self.last_tokens, self.counts = library.empty((batch, 1), np.int64), library.empty(batch, np.int64)
         self.failed = library.empty(1, np.int32)
 
-    def start(self, prompts: np.ndarray, generator: np.random.Generator) -> None:
-        library, (batch, length) = arrays.library(self.device), prompts.shape
-        uniforms = generator.random((self.tokens.shape[1] - length, batch)).T  # step by step, whatever the capacity
-        self.tokens[:, :length], self.uniforms[:, length:] = library.asarray(prompts), library.asarray(uniforms)
-        self.last_positions.fill(length - 1)
+    def start(self, seed: int | None) -> None:
+        if seed is not None:
+            self.uniforms[...] = arrays.library(self.device).asarray(sampling.uniforms(seed, *self.uniforms.shape))
+        self.counts.fill(0)
         self.failed.fill(0)
 
     def extend(self, logits: Array) -> None:
         """By one token, from (batch, vocab_size)."""
-        self.last_positions += 1
-        position = self.last_positions[0, 0]
-        self.tokens[:, position] = self.last_tokens[:, 0] = self.params.sample(logits, self.uniforms[:, position])
+        step = self.counts[0]
+        self.tokens[:, step] = self.last_tokens[:, 0] = self.params.sample(logits, self.uniforms[:, step])
+        self.counts += 1
 
-    def finish(self, length: int) -> Array:
+    def read(self, start: int, end: int) -> np.ndarray:
+        """The tokens of those steps, on the host."""
         if self.failed[0]:
             raise FloatingPointError(NOT_FINITE)
-        return self.tokens[:, :length].copy()
+        return np.array(arrays.to_numpy(self.tokens[:, start:end]))
 
 
 class GpuGenerationState(GenerationState):
@@ -53,7 +54,7 @@ class GpuGenerationState(GenerationState):
             tokens=self.tokens.data.ptr,
             uniforms=self.uniforms.data.ptr,
             last_tokens=self.last_tokens.data.ptr,
-            last_positions=self.last_positions.data.ptr,
+            counts=self.counts.data.ptr,
             failed=self.failed.data.ptr,
             capacity=self.tokens.shape[1],
         )
@@ -63,8 +64,7 @@ class GpuGenerationState(GenerationState):
             row_stride=logits.strides[0] // logits.itemsize,
             vocab_size=logits.shape[1],
             state=state,
-            temperature=self.params.temperature,
-            top_k=self.params.top_k,
+            params=_Params(**self.params._asdict()),
         )
 
 

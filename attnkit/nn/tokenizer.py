@@ -1,9 +1,9 @@
 """A checkpoint's tokenizer, set up as transformers sets it up for one prompt."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from attnkit.nn.checkpoint import Source, fetch, read_json, require
+from attnkit.nn.checkpoint import Checkpoint, require
 
 # What clean_up_tokenization_spaces strips of its spaces.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
@@ -12,24 +12,24 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 class Tokenizer:
     """A tokenizer read from tokenizer.json and, where there is one, tokenizer_config.json, which overrides it."""
 
-    def __init__(self, source: Source) -> None:
-        tokenizers, folder = require("tokenizers"), fetch(source, "tokenizer.json", "tokenizer_config.json")
+    def __init__(self, files: Checkpoint) -> None:
+        tokenizers, path = require("tokenizers"), files.file("tokenizer.json")
         try:
-            self._backend = backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._backend = backend = tokenizers.Tokenizer.from_file(str(path))
         except Exception as error:  # it raises nothing narrower
-            raise ValueError(f"cannot read {folder / 'tokenizer.json'}: {error}") from error
+            raise ValueError(f"cannot read {path}: {error}") from error
         # The file keeps the settings of the last call before it was saved, which may have been for training.
         backend.no_padding()
         backend.no_truncation()
         if is_bpe := isinstance(backend.model, tokenizers.models.BPE):
             backend.model.dropout = None
 
-        saved = read_json(path) if (path := folder / "tokenizer_config.json").exists() else {}
+        saved = files.read_optional("tokenizer_config.json") or {}
         self._cleans_up = not is_bpe and saved.get("clean_up_tokenization_spaces")
         try:
             self._configure(saved)
         except (TypeError, ValueError, AttributeError, KeyError) as error:
-            raise ValueError(f"cannot use {path}: {error}") from error
+            raise ValueError(f"cannot use {files.folder / 'tokenizer_config.json'}: {error}") from error
 
     def _configure(self, saved: Mapping[str, Any]) -> None:
         tokenizers, backend = require("tokenizers"), self._backend
@@ -47,11 +47,22 @@ class Tokenizer:
         texts = [token if isinstance(token, str) else token["content"] for token in special if token]
         backend.add_special_tokens([text for text in texts if text not in known])
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._backend.encode(text).ids)
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def id_of(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
+
+    def pieces(self, prompt: list[int], tokens: Iterable[int]) -> Iterator[str]:
+        """The continuation as the tokens come. What later ones may change, such as half a character, is held back."""
+        new, text, given = [], "", 0
+        for token in tokens:
+            new.append(token)
+            text = self.continuation(prompt, new)
+            settled = len(text.rstrip("\N{REPLACEMENT CHARACTER}")) - (max(map(len, _SPACED)) if self._cleans_up else 0)
+            yield text[given : max(given, settled)]
+            given = max(given, settled)
+        yield text[given:]
 
     def continuation(self, prompt: list[int], new: list[int]) -> str:
         """The text that `new` adds. They are decoded after the prompt, as a decoder may drop a text's first space."""

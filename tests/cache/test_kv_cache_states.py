@@ -11,7 +11,7 @@ from support.params import F16, both_devices
 
 import attnkit
 from attnkit.cache import gpu
-from attnkit.cache.tokens import Tokens
+from attnkit.cache.tokens import Batch
 from attnkit.verify import accuracy
 
 COUNT, MAX_LENGTH, ROWS, DIM = 3, 24, 9, 32
@@ -135,9 +135,11 @@ class RunsAsIfReplayed(Runs):
     def append(self, k, v, which, lengths):
         store = self.cache._store
         store._was_captured = True
-        gpu.append(
-            store.manager, store.limits, store.pools, np.array(which), Tokens(k, v, len(which), np.array(lengths), None)
+        append = gpu.Append(
+            store.manager, store.limits, np.array(which), Batch(len(which), k.shape[2], np.array(lengths))
         )
+        append.allocate()
+        append.write(store.pools, [k, v])
         if self.cache.append_failed:
             self.cache.append_failed = False
             raise ValueError("it is full, or past max_length")

@@ -19,7 +19,7 @@ from attnkit.device import cuda_compiler, cuda_runtime, structs
 from attnkit.dispatch import registry
 from attnkit.gpu import decode, hopper_decode, invalid, preludes, tables
 from attnkit.gpu.abi import params, staging
-from attnkit.gpu.layers import layer_norm, linear
+from attnkit.gpu.layers import linear, norm, rotary
 from attnkit.nn import generation_state
 from attnkit.variants import derivative
 from attnkit.verify.cases import VARIANTS, Shape
@@ -183,11 +183,14 @@ def test_long_queries_on_pages_compile_and_fit(name, capability, page_size):
     ids=str,
 )
 def test_the_layers_compile(capability, dtype, width):
-    gpu, gelu = compilable(capability), "exact" if width % 8 else "tanh"
+    gpu, gelu, inputs = compilable(capability), "exact" if width % 8 else "tanh", min(width // 8 * 8 + 8, 2048)
     functions = [
-        linear.function(gpu, "linear_vector", dtype, gelu, rows=8, threads=128),
-        linear.function(gpu, "bias_gelu", dtype, gelu, threads=128),
-        layer_norm.function(gpu, dtype, width, True),
+        linear.vector_function(gpu, dtype, gelu, 16, inputs, "NO_NORM", False),
+        linear.vector_function(gpu, dtype, "swiglu", 2, inputs, "RMS_NORM", True),
+        linear.activation_function(gpu, dtype, "swiglu" if width % 8 else gelu),
+        norm.function(gpu, dtype, width, "LAYER_NORM", True),
+        rotary.function(gpu, dtype, dtype, 96, True, True),
+        cache.function(gpu, "find_slots"),
         generation_state.sample_function(gpu, dtype),
     ]
     assert_all_compile_and_fit(gpu, *(each.program for each in functions))
@@ -195,12 +198,13 @@ def test_the_layers_compile(capability, dtype, width):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "rows", "gelu", "columns"), [(BF16, 2**14, "tanh", 256), (F16, 2**14, None, 256), (F16, 9, "exact", 64)]
+    ("dtype", "rows", "activation", "columns"),
+    [(BF16, 2**14, "tanh", 256), (F16, 2**14, None, 256), (F16, 9, "exact", 64), (BF16, 2**14, "swiglu", 256)],
 )
-def test_hoppers_product_has_no_spills(dtype, rows, gelu, columns):
-    found, cluster, _ = linear.hopper_tiles(card(90), rows, 3072)
+def test_hoppers_product_has_no_spills(dtype, rows, activation, columns):
+    found, cluster, _ = linear.hopper_tiles(card(90), rows, 3072, activation)
     assert found == columns
-    program = linear.function(card(90), "linear_hopper", dtype, gelu, block_columns=columns, cluster=cluster).program
+    program = linear.hopper_function(card(90), dtype, activation, columns, cluster).program
     assert " 0 bytes spill stores" in assert_all_compile_and_fit(card(90), program)[0].log
 
 
@@ -399,7 +403,7 @@ def with_structs(gpu):
     """For each struct that the host fills in: a program that defines it, and the problem that it is built for."""
     plain, paged = problem(F16, 64), in_pages(F16, 64, window=(9, 0), softcap=1.0)
     sparse = problem(F16, 64, indices=[[0]], index_block=(4, 4))
-    product = linear.function(gpu, "linear_hopper", F16, None, block_columns=64, cluster=1)
+    product = linear.hopper_function(gpu, F16, None, 64, 1)
     return {
         "Params Backward": (kernel_of("gpu.flash", plain, "backward").programs(plain, gpu)[0], plain),
         "Params Plan SplitKv": (decode.Mma().programs(paged, gpu)[0], paged),
@@ -409,9 +413,11 @@ def with_structs(gpu):
         "Tangents": (kernel_of("gpu.flash", paged, "jvp").programs(paged, gpu)[0], paged),
         "Stats": (kernel_of("gpu.flash", plain, "stats").programs(plain, gpu)[0], plain),
         "Schedule": (program_of("gpu.hopper", plain, gpu), plain),
-        "BlockManager Batch Transfer PageTable": (cache.functions(gpu, F16, F16)[1].program, plain),
+        "BlockManager Batch Transfer PageTable": (cache.write_function(gpu, F16, F16).program, plain),
         "CheckedSide Result Results": (invalid.functions(gpu)[0].program, plain),
-        "GenerationState": (generation_state.sample_function(gpu, F16).program, plain),
+        "Norm": (norm.function(gpu, F16, 64, "RMS_NORM", False).program, plain),
+        "Heads Rotation Target": (rotary.function(gpu, F16, F16, 64, True, False).program, plain),
+        "GenerationState SamplingParams": (generation_state.sample_function(gpu, F16).program, plain),
         "Sizes": (product.program, plain),
         "Layout Pages PackedArrays": (shared_prefix._functions(gpu, F16)[0].program, plain),
     }

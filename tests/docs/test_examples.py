@@ -32,13 +32,22 @@ def code_of(notebook):
 
 
 @pytest.mark.usefixtures("gpt2", "small_benchmark_model")
-def test_the_gpt2_notebook_and_page(capsys):
+def test_the_gpt2_notebook(capsys):
     exec(code_of("gpt2.ipynb"), {})
     whole, windowed = map(float, re.findall(r"loss.*: (\S+)", capsys.readouterr().out))
     assert whole < 2 < 5 < windowed
+
+
+@pytest.mark.usefixtures("smollm2")
+def test_the_perplexity_notebook_and_the_models_page():
+    exec(code_of("perplexity.ipynb").replace("2048", "400"), names := {})
+    exact, window, with_sinks, *_, in_8_bits = names["perplexities"].values()
+    assert exact < with_sinks < window
+    assert 0 < abs(in_8_bits / exact - 1) < 0.01
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "transformer.md").read_text("utf-8"), re.DOTALL)
     exec("\n".join(blocks), names := {})
-    assert names["logits"].shape == (1, 5, 50257)
+    assert names["logits"].shape == (1, 5, 49152)
+    assert names["own"] == names["tokens"][0, 5:].tolist()
 
 
 @both_devices

@@ -4,7 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from support import small_model
+from support import small_llama, small_model
 from support.asserts import (
     assert_accurate,
     assert_accurate_gradients,
@@ -298,7 +298,7 @@ def test_sequences_that_are_out_of_range_on_the_gpu(emulated):
 @pytest.mark.parametrize(
     ("dtype", "batch", "emulated"),
     [
-        (F32, 2, running("layers/layer_norm.cu", "layers/bias_gelu.cu", "layers/linear_vector.cu", "layers/sample.cu")),
+        (F32, 2, running("layers/norm.cu", "layers/bias_activation.cu", "layers/linear_vector.cu", "layers/sample.cu")),
         (F16, 7, running("layers/linear_hopper.cu")),  # more than 128 rows, for a cluster of two blocks
     ],
     ids=["float32", "float16"],
@@ -313,6 +313,26 @@ def test_the_transformer(dtype, batch, emulated):
     small_model.assert_near(logits, wanted[:, :23], dtype)
     chosen = np.take_along_axis(wanted[:, 22:], tokens[:, 23:, None], -1)[..., 0]
     small_model.assert_near(chosen.astype(dtype), wanted[:, 22:].max(-1), dtype)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("dtype", "emulated"),
+    [
+        (F32, running("layers/rotary.cu", "cache/find_slots.cu", capability=75)),
+        (BF16, running("layers/linear_hopper.cu")),
+    ],
+    ids=["float32", "bfloat16"],
+)
+def test_a_model_of_the_llama_family(dtype, emulated):
+    prompts, weights = [small_llama.IDS[0, :19], small_llama.IDS[1, :2]], small_llama.rounded(dtype)
+    with emulated():
+        model = nn.Transformer(small_llama.CONFIG, weights, device="gpu", dtype=dtype)
+        cache = model.new_cache(2, 30)
+        logits = [host(model(part, cache)) for part in np.split(small_llama.IDS, [22], 1)]
+        together = [x.tolist() for x in model.generate(prompts, 3)]
+        assert together == [model.generate([prompt], 3)[0].tolist() for prompt in prompts]
+    small_model.assert_near(np.concatenate(logits, 1), small_llama.reference(small_llama.IDS, weights)[0], dtype)
 
 
 @pytest.mark.slow

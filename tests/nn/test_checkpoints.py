@@ -12,8 +12,9 @@ from support.small_model import CONFIG, IDS, WEIGHTS, assert_near, reference
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from attnkit import nn
-from attnkit.nn import tokenizer
+from attnkit.nn import chat, tokenizer
 from attnkit.nn.__main__ import main
+from attnkit.nn.checkpoint import Checkpoint
 
 STALE = {name: x[::-1].copy() for name, x in WEIGHTS.items()}
 HEAD = {"lm_head.weight": STALE["wte.weight"]}
@@ -270,7 +271,7 @@ def test_the_tokenizers_config_overrides_its_file(in_empty_folder, settings, tex
     made.add_special_tokens(["<e>"])
     made.save("tokenizer.json")
     update("tokenizer_config.json", clean_up_tokenization_spaces=True, **settings)
-    read = tokenizer.Tokenizer(".")
+    read = tokenizer.Tokenizer(Checkpoint("."))
     assert read.encode(text) == ids
     assert read.continuation([1], [0, 3]) == " ."  # BPE's spaces are never cleaned up
 
@@ -279,4 +280,45 @@ def test_a_stray_byte_leaves_the_prompt_alone(in_empty_folder):
     made = Tokenizer(models.BPE({"<0xC3>": 0, "<0xA9>": 1}, [], byte_fallback=True))
     made.decoder = decoders.ByteFallback()
     made.save("tokenizer.json")
-    assert tokenizer.Tokenizer(".").continuation([0, 1], [0]) == "\N{REPLACEMENT CHARACTER}"
+    assert tokenizer.Tokenizer(Checkpoint(".")).continuation([0, 1], [0]) == "\N{REPLACEMENT CHARACTER}"
+
+
+def test_text_streams_in_whole_characters(in_empty_folder):
+    made = Tokenizer(models.BPE({"<0xC3>": 0, "<0xA9>": 1, "a": 2}, [], byte_fallback=True))
+    made.decoder = decoders.ByteFallback()
+    made.save("tokenizer.json")
+    pieces = tokenizer.Tokenizer(Checkpoint(".")).pieces([2], [2, 0, 1, 2, 0])
+    assert list(pieces) == ["a", "", "é", "a", "", "\N{REPLACEMENT CHARACTER}"]
+
+
+TEMPLATE = """{% for message in messages %}
+    {% if message.role == 'system' %}{{ raise_exception('no system messages') }}{% endif %}
+{{ bos_token }} {{ message.content }} {% endfor %}{% if add_generation_prompt %}on{% endif %}"""
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda: update("tokenizer_config.json", chat_template=TEMPLATE),
+        lambda: update("tokenizer_config.json", chat_template=[{"name": "default", "template": TEMPLATE}]),
+        lambda: Path("chat_template.jinja").write_text(TEMPLATE, "utf-8-sig", newline="\r\n"),
+    ],
+)
+def test_the_command_applies_the_chat_template(words, printed, capsys, save):
+    update("tokenizer_config.json", bos_token={"content": "[PAD]"}, chat_template="stale")
+    save()
+    assert printed("--chat") == " the mat ."
+    assert chat.render(Checkpoint("."), [{"role": "user", "content": "{{ 1 }}"}]) == "[PAD] {{ 1 }} on"
+    with pytest.raises(SystemExit, match="2"):
+        printed("--chat", "--system", "Be brief.")
+    assert "no system messages" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("template", "message"), [(None, "has no chat template"), ("{% if", "failed"), ("{{ messages.clear() }}", "unsafe")]
+)
+def test_unusable_chat_templates(words, printed, capsys, template, message):
+    update("tokenizer_config.json", chat_template=template)
+    with pytest.raises(SystemExit, match="2"):
+        printed("--chat")
+    assert message in capsys.readouterr().err

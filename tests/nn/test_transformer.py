@@ -177,13 +177,20 @@ def test_the_gpu_picks_the_tokens_that_the_host_does(dtype, vocab_size):
     """In 16 bits, many logits tie."""
     logits = (3 * np.random.default_rng(0).standard_normal((32, round_up(vocab_size, 8))) - 9).astype(dtype)
     logits[:, vocab_size:], logits[0, :vocab_size] = np.nan, 0
-    for settings in [(0, None, None), (1, None, 1), (5, 40, 2), (1e-300, None, 3), (1e300, 3, 4), (0.7, 50000, 5)]:
+    no_p = [
+        (0, None, None, None),
+        (1, None, None, 1),
+        (5, 40, None, 2),
+        (1e-300, None, None, 3),
+        (1e300, 3, None, 4),
+    ]
+    for settings in [*no_p, (0.7, 50000, None, 5), (1, None, 0.9, 6), (3, 40, 0.5, 7), (2, None, 1e-9, 8)]:
         found = []
         for kind in (generation_state.GenerationState, generation_state.GpuGenerationState):
-            params, generator = sampling.check(*settings)
-            (each := kind(32, 2, params)).start(np.zeros((32, 1), int), generator)
+            params, seed = sampling.check(*settings)
+            (each := kind(32, 2, params)).start(seed)
             each.extend(on(kind.device, logits)[0][:, :vocab_size])
-            found.append(each.finish(2).tolist())
+            found.append(each.read(0, 1).tolist())
         assert found[0] == found[1], settings
 
 
@@ -194,11 +201,17 @@ def test_sampling_is_seeded(model):
     assert model.generate(IDS, 0).tolist() == IDS.tolist()
 
 
-@pytest.mark.parametrize(("top_k", "shares"), [(None, [1 / 14, 9 / 14, 4 / 14]), (2, [0, 9 / 13, 4 / 13])])
-def test_sampling_follows_the_distribution(top_k, shares):
-    params, generator = sampling.check(0.5, top_k, 0)
-    chosen = params.sample(np.tile(np.log([1, 3, 2]), (40_000, 1)), generator.random(40_000))
-    assert np.bincount(chosen) / 40_000 == pytest.approx(shares, rel=0.05)
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "weights"),
+    [
+        *((None, None, [1, 9, 4]), (2, None, [0, 9, 4]), (None, 0.95, [1, 9, 4]), (None, 0.9, [0, 9, 4])),
+        *((None, 0.66, [0, 9, 4]), (2, 0.66, [0, 9, 0]), (None, 1e-9, [0, 9, 0])),  # top_p is a share of the top k
+    ],
+)
+def test_sampling_follows_the_distribution(top_k, top_p, weights):
+    params, seed = sampling.check(0.5, top_k, top_p, 0)
+    chosen = params.sample(np.tile(np.log([1, 3, 2]), (40_000, 1)), sampling.uniforms(seed, 4, 10_000).ravel())
+    assert np.bincount(chosen, minlength=3) / 40_000 == pytest.approx(np.divide(weights, sum(weights)), rel=0.05)
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,11 @@ import scipy
 
 import attnkit
 from attnkit import nn
-from attnkit.nn.config import random_weights
 from support.inputs import host
 from support.params import F32
 
 CONFIG = nn.Config(vocab_size=101, context=40, width=24, layers=2, heads=3, mlp_width=70)
-WEIGHTS = {name: x if "ln_" in name else 10 * x for name, x in random_weights(CONFIG, 1).items()}
+WEIGHTS = {name: x if "ln_" in name else 10 * x for name, x in CONFIG.random_weights(1).items()}
 IDS = np.random.default_rng(0).integers(0, 101, (2, 23))
 
 

@@ -194,6 +194,29 @@ def load_vector(typing: Any, vectors: Any, address: Any) -> Any:
     return vectors.dtype(vectors, types.int64), emit
 
 
+# Numba has no 16-bit floats, so a pointer to one of these integers stands for a pointer to those.
+BFLOAT16_BITS, FLOAT16_BITS = np.int16, np.uint16
+WIDENS_FLOAT16 = HOST.name == "NEON" or "+f16c" in FEATURES.split(",")
+
+
+@intrinsic
+def load_widened(typing: Any, vectors: Any, stored: Any, index: Any) -> Any:
+    """Vector `index` of aligned numbers that may have 16 bits, as one of the type that `vectors` points to."""
+    lanes = vectors.dtype.lanes
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide, narrow = arguments[0].type.pointee, ir.VectorType(context.get_value_type(stored.dtype), lanes)
+        address = builder.gep(builder.bitcast(arguments[1], narrow.as_pointer()), [arguments[2]])
+        values, words = builder.load(address, align=HOST.register_bytes // 2), ir.VectorType(ir.IntType(32), lanes)
+        if stored.dtype == numba.from_dtype(np.dtype(BFLOAT16_BITS)):
+            return builder.bitcast(builder.shl(builder.zext(values, words), words([16] * lanes)), wide)
+        if stored.dtype == numba.from_dtype(np.dtype(FLOAT16_BITS)):
+            return builder.fpext(builder.bitcast(values, ir.VectorType(ir.HalfType(), lanes)), wide)
+        return values
+
+    return vectors.dtype(vectors, stored, types.intp), emit
+
+
 def _fold_lanes(combine: Callable[..., Any]) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         (x,) = arguments

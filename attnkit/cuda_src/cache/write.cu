@@ -1,7 +1,6 @@
 // The second half of an append: a warp copies one token of one head to its page. Macros: ELEMENT, STORED, THREADS.
 #include "cache/block_manager.cuh"
-#include "common/element.cuh"
-#include "common/reduce.cuh"
+#include "common/cache_row.cuh"
 #include "ptx/pdl.cuh"
 
 using Stored = STORED;
@@ -13,28 +12,6 @@ struct Transfer {
   float* scales;
   i64 columns;
 };
-
-// A warp copies one row. For an 8-bit cache it quantizes the row, with a scale of its largest magnitude over 127. A row
-// that is not finite gets an infinite scale, and so reads back as NaN.
-INLINE void write_row(Matrix<Stored> to, float* scale_to, Matrix<const Element> from, int columns) {
-  float scale = 0;
-  if constexpr (is_int8<Stored>) {
-    for (int column = lane(); column < columns; column += WARP) {
-      const float x = from(0, column);
-      scale = fmaxf(scale, x == x ? fabsf(x) : -minus_infinity());
-    }
-    scale = max_across<WARP>(scale) / 127;
-    if (lane() == 0) *scale_to = scale;
-  }
-  for (int column = lane(); column < columns; column += WARP) {
-    if constexpr (is_int8<Stored>) {
-      const float steps = float(from(0, column)) / scale;
-      to(0, column) = Stored(isfinite(steps) ? fminf(fmaxf(rintf(steps), -127), 127) : 0);
-    } else {
-      to(0, column) = Stored(from(0, column));
-    }
-  }
-}
 
 extern "C" __global__ __launch_bounds__(THREADS) void write_tokens(const BlockManager manager, const Batch batch,
                                                                    const PageTable table, const Transfer k,
@@ -49,8 +26,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void write_tokens(const BlockMa
   for (int token = first_token; token < tokens; token += blocks_per_head * WARPS) {
     const auto where = table.find(sequence, manager.lengths[sequence] - tokens + token);
     auto copy = [&](const Transfer& x) {
-      write_row(x.pool.of(where.page, head, where.row), x.scales + table.index(where, head),
-                x.tokens.of(source_batch, head, source_start + token), x.columns);
+      write_cache_row(x.pool.of(where.page, head, where.row), x.scales + table.index(where, head),
+                      x.tokens.of(source_batch, head, source_start + token), x.columns);
     };
     copy(k);
     if (v.columns) copy(v);  // a latent cache stores no values

@@ -5,7 +5,7 @@
 // warpgroups each compute 64 rows of the block's tile. Two things are new.
 //   Clusters  Two blocks take the same columns. Each loads half of the weights, and multicasts them to both.
 //   Epilogue  GELU takes a third as long as a narrow layer's product. So a finished tile is only rounded and kept in
-//             registers. It goes through GELU and out to memory a panel at a time, while the next tile's products run.
+//             registers. It is activated and stored a panel at a time, while the next tile's products run.
 #include "common/shared_memory.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
@@ -15,7 +15,8 @@
 #include "ptx/tma.cuh"
 
 constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, PRODUCER_REGISTERS = 24;
-constexpr int BLOCK_ROWS = CONSUMERS * WARPGROUP_ROWS, STEP = PANEL_COLUMNS, PANELS = BLOCK_COLUMNS / PANEL_COLUMNS;
+constexpr int BLOCK_ROWS = CONSUMERS * WARPGROUP_ROWS, STEP = PANEL_COLUMNS;
+constexpr int PARTS = 1 + IS_GATED, PANELS = BLOCK_COLUMNS / PARTS / PANEL_COLUMNS;  // the second counts the result's
 constexpr int BAND_ROWS = 1024;
 
 struct Stage {
@@ -72,9 +73,10 @@ INLINE void store_panel(const PackedFragment<BLOCK_COLUMNS>& finished, int panel
                         const ptx::TensorMap& out) {
   u32 pairs[PANEL_COLUMNS / 4];
   UNROLL for (int i = 0; i < PANEL_COLUMNS / 4; ++i) {
-    pairs[i] = finished.registers[panel * PANEL_COLUMNS / 4 + i];
-    const float2 wide = Element::from_pair(pairs[i]);
-    if constexpr (GELU != NONE) pairs[i] = Element::pair(activation(wide.x), activation(wide.y));
+    // Each 8 columns of the product are two registers, one for each of the thread's rows.
+    const u32* group = finished.registers + (panel * PANEL_COLUMNS / 8 + i / 2) * 2 * PARTS + i % 2;
+    const float2 x = Element::from_pair(group[0]), up = Element::from_pair(group[2 * IS_GATED]);
+    pairs[i] = ACTIVATION == NONE ? group[0] : Element::pair(activation(x.x, up.x), activation(x.y, up.y));
   }
   ptx::tma_store_wait();
   __syncwarp();
@@ -119,7 +121,7 @@ INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const
 
     sums.each([&](float& sum, int, int c) { sum += biases[c]; });
     finished.round_from(sums);
-    finished_corner = {tile.row + 16 * warp, tile.column};
+    finished_corner = {tile.row + 16 * warp, tile.column / PARTS};
   });
   UNROLL for (int panel = 0; panel < PANELS; ++panel) store_finished(panel);
   ptx::tma_store_wait();

@@ -1,15 +1,20 @@
-// Chooses each sequence's next token, as nn/sampling.py does on the host, and moves the sequence on by one. So a step
-// of generation needs nothing from the host, and a graph can repeat it. Macro: THREADS, of each sequence's block.
+// Chooses each sequence's next token, as nn/sampling.py does on the host, and adds it to the sequence. So a step of
+// generation needs nothing from the host, and a graph can repeat it. Macro: THREADS, of each sequence's block.
 #include "common/reduce.cuh"
 #include "layers/pack.cuh"
 #include "ptx/pdl.cuh"
 
 struct GenerationState {
-  i64* tokens;             // (sequences, capacity)
+  i64* tokens;             // (sequences, capacity): the new ones
   const double* uniforms;  // the same shape: the random number for each token
-  i64 *last_tokens, *last_positions;
+  i64 *last_tokens, *counts;
   int* failed;  // set if a logit is not finite
   i64 capacity;
+};
+
+struct SamplingParams {
+  double temperature, top_p;
+  int top_k;
 };
 
 struct Logits {
@@ -34,16 +39,24 @@ INLINE Sum float_of_rank(u64 rank) {
   return sizeof(Sum) == 8 ? Sum(__longlong_as_double(bits)) : Sum(__uint_as_float(bits));
 }
 
-// The threshold for top-k: a value that k logits reach. It is found by bisection on its rank, a bit at a time.
-INLINE Sum kth_largest(const Logits& logits, int k) {
+// The sum of term(logit) over the logits that reach a threshold.
+template <class Term> INLINE auto sum_from(const Logits& logits, Sum threshold, Term term) {
+  decltype(term(0)) sum = 0;
+  logits.each([&](Sum logit, int) {
+    if (logit >= threshold) sum += term(logit);
+  });
+  return sum_across<THREADS>(sum);
+}
+
+// The highest threshold at which that sum is `wanted` or more. It is found by bisection on its rank, a bit at a time,
+// which needs no sort. Widened 16-bit logits have no bits in the last places.
+template <class Term> INLINE Sum threshold_for(const Logits& logits, double wanted, Term term) {
+  constexpr u64 LAST_BIT = sizeof(Element) > 2 ? 1 : is_float16<Element> ? 1 << 13 : 1 << 16;
   u64 rank = 0;
-  for (u64 bit = 1ull << (8 * sizeof(Sum) - 1); bit; bit /= 2) {
-    const Sum guess = float_of_rank(rank | bit);
-    int reaching = 0;
-    logits.each([&](Sum logit, int) { reaching += logit >= guess; });
-    reaching = sum_across<THREADS>(reaching);
-    if (reaching >= k) rank |= bit;
-    if (reaching == k) break;
+  for (u64 bit = 1ull << (8 * sizeof(Sum) - 1); bit >= LAST_BIT; bit /= 2) {
+    const double sum = sum_from(logits, float_of_rank(rank | bit), term);
+    if (sum >= wanted) rank |= bit;
+    if (sum == wanted) break;
   }
   return float_of_rank(rank);
 }
@@ -62,12 +75,15 @@ template <class Weight> INLINE int find(int begin, int end, double& target, Weig
 
 // Samples by inverting the cumulative distribution. Each thread sums the weights of a chunk of tokens. Thread 0 then
 // finds the chunk, and the token in it.
-INLINE int sample(const Logits& logits, Sum largest, double temperature, int top_k, double uniform) {
+INLINE int sample(const Logits& logits, Sum largest, const SamplingParams& params, double uniform) {
   __shared__ double chunk_sums[THREADS];
-  const Sum threshold = top_k < logits.count ? kth_largest(logits, top_k) : minus_infinity();
+  auto weight_of = [&](Sum logit) -> double { return exp(Sum((double(logit) - largest) / params.temperature)); };
+  Sum threshold = minus_infinity();
+  if (params.top_k < logits.count) threshold = threshold_for(logits, params.top_k, [](Sum) { return 1; });
+  if (params.top_p < 1)
+    threshold = fmax(threshold, threshold_for(logits, params.top_p * sum_from(logits, threshold, weight_of), weight_of));
   auto weight = [&](int token) -> double {
-    if (token >= logits.count || logits.row[token] < threshold) return 0;
-    return exp(Sum((double(Sum(logits.row[token])) - largest) / temperature));
+    return token >= logits.count || logits.row[token] < threshold ? 0 : weight_of(logits.row[token]);
   };
   const int chunk = ceil_div(logits.count, THREADS);
   double sum = 0;
@@ -81,10 +97,10 @@ INLINE int sample(const Logits& logits, Sum largest, double temperature, int top
 
 extern "C" __global__ __launch_bounds__(THREADS) void sample(const Element* all_logits, const i64 row_stride,
                                                              const int vocab_size, const GenerationState state,
-                                                             const double temperature, const int top_k) {
+                                                             const SamplingParams params) {
   ptx::griddepcontrol_launch_and_wait();
   const Logits logits{all_logits + blockIdx.x * row_stride, vocab_size};
-  const i64 position = state.last_positions[blockIdx.x] + 1, index = blockIdx.x * state.capacity + position;
+  const i64 count = state.counts[blockIdx.x], index = blockIdx.x * state.capacity + count;
 
   Sum my_largest = minus_infinity();
   int token = 0;
@@ -96,10 +112,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void sample(const Element* all_
   if (failed) *state.failed = true;
   const Sum largest = max_across<THREADS>(my_largest);
   if (my_largest < largest) token = vocab_size;
-  if (temperature == 0) token = reduce_across<THREADS>(token, [](int a, int b) { return min(a, b); });
-  else token = sample(logits, largest, temperature, top_k, state.uniforms[index]);
+  if (params.temperature == 0) token = reduce_across<THREADS>(token, [](int a, int b) { return min(a, b); });
+  else token = sample(logits, largest, params, state.uniforms[index]);
 
   if (threadIdx.x) return;
   state.tokens[index] = state.last_tokens[blockIdx.x] = token;
-  state.last_positions[blockIdx.x] = position;
+  state.counts[blockIdx.x] = count + 1;
 }

@@ -14,7 +14,7 @@ from attnkit.custom import loading
 from attnkit.dispatch import registry
 from attnkit.lab.timing import meters, rivals
 from attnkit.lab.workloads.specs import Task, Workload
-from attnkit.nn import plain
+from attnkit.nn.layers import plain
 from attnkit.utils.errors import UnsupportedError
 
 BASELINES = {"numpy": "cpu", "cupy": "gpu"}

@@ -17,17 +17,18 @@ from attnkit.device import arrays
 from attnkit.device.arrays import Array
 from attnkit.device.formats import DTYPES
 from attnkit.lab.results.records import KernelTime, Result
-from attnkit.lab.timing import costs, loop, meters, peaks, rivals
+from attnkit.lab.timing import costs, loop, meters, peaks, rival_models, rivals
+from attnkit.lab.timing.language_models import NEW_TOKENS, PROMPT, check_tokens, on_new_prompts
 from attnkit.lab.timing.loop import Progress
 from attnkit.lab.workloads import digests
 from attnkit.lab.workloads.specs import MAX_INPUT_BYTES
-from attnkit.nn.config import Config, random_weights
+from attnkit.nn.models.gpt2 import Config
 from attnkit.nn.transformer import PARTS, Transformer
 from attnkit.verify.accuracy import Verdict
 from attnkit.verify.cases import Shape
 
 BASE = Config()
-HEAD_DIM, PROMPT, NEW_TOKENS = 64, 16, 48
+HEAD_DIM = 64
 _BLAS_SPINS = 0.15  # seconds for which BLAS's threads stay busy after the plain layers have run
 _CHECKED_ROWS = 4  # the last of each sequence's logits
 # LayerNorm gets this many times the batch. With fewer rows, a GPU would run it from its cache, as fast as it is queued.
@@ -79,7 +80,7 @@ def _config(width: int, sizes: ModelSizes) -> Config:
     largest = 8 * max(batch * length * max(BASE.vocab_size // 2, heads * length), BASE.layers * 12 * width**2)
     if largest > MAX_INPUT_BYTES:
         raise ValueError(f"these sizes would need arrays of {largest:,} bytes; the limit is {MAX_INPUT_BYTES:,}")
-    context = max(length, PROMPT + NEW_TOKENS)
+    context = max(length, 2 * PROMPT + NEW_TOKENS)
     return Config(vocab_size=BASE.vocab_size, context=context, width=width, layers=BASE.layers, heads=heads)
 
 
@@ -88,12 +89,14 @@ class _Models:
 
     def __init__(self, run: ModelBenchmark, config: Config, dtype: np.dtype, device: str, report: Progress) -> None:
         self.run, self.config, self.dtype, self.device, self.report = run, config, dtype, device, report
-        weights = {name: x.astype(dtype, copy=False) for name, x in random_weights(config, 0).items()}
+        weights = config.random_weights(0, dtype)
         self.fused = Transformer(config, weights, device=device, dtype=dtype).using(stage=run.stage)
         self.plain = self.fused.using(plain=True)
         self.truth = Transformer(config, weights, device=device, dtype="float64").using(plain=True)
-        self.rival = rivals.Gpt2(config, weights, device)  # it builds nothing until it is called
-        self.itemsize, self.eps = self.fused._working_dtype.itemsize, float(ml_dtypes.finfo(dtype).eps)
+        settings = {"model_type": "gpt2", "vocab_size": config.vocab_size, "n_positions": config.context}
+        settings |= {"n_embd": config.width, "n_layer": config.layers, "n_head": config.heads}
+        self.rival = rival_models.Model(settings, weights, device)
+        self.itemsize, self.eps = self.fused._network.working_dtype.itemsize, float(ml_dtypes.finfo(dtype).eps)
         self.weight_count = (12 * config.layers * config.width + config.vocab_size) * config.width
 
     def cases(self, sizes: ModelSizes) -> Iterator[list[Result]]:
@@ -137,26 +140,21 @@ class _Models:
             entries.append(_entry(f"+{part}", "stage", partial(model, ids), partial(_add_layer_times, model, ids)))
         entries.append(_entry("transformers", "rival", partial(self.rival.forward, ids)))
         last = np.s_[:, -_CHECKED_ROWS:]
-        check = self._check_against(self.truth._vocabulary(self.truth._normalised(ids, config.layers)[last]), last)
+        check = self._check_against(self.truth._network.head(self.truth._network.hidden(ids)[last].copy()), last)
         flops = config.layers * (sum(of_layer.values()) + of_layer["layer_norm"]) + 2 * config.width * config.vocab_size
         min_bytes = (self.weight_count + rows * config.vocab_size) * self.itemsize
         return self._time(self._blank("forward", batch, length, rows * flops, min_bytes), entries, check)
 
     def generation(self, batch: int) -> list[Result]:
-        prompt = np.random.default_rng(0).integers(0, self.config.vocab_size, (batch, PROMPT))
-
-        def check(call: meters.Call) -> Verdict:
-            """The error is how far a chosen token's true logit is under the best, as random weights leave near ties."""
-            tokens = arrays.to_numpy(arrays.as_array("tokens", call()))
-            logits = arrays.to_numpy(self.truth(tokens[:, :-1])[:, PROMPT - 1 :])
-            chosen = np.take_along_axis(logits, tokens[:, PROMPT:, None], -1)[..., 0]
-            return Verdict(float((logits.max(-1) - chosen).max()), 8 * self.eps * float(np.abs(logits).max()))
+        def calls(generate: Callable[..., Any]) -> meters.Call:
+            return on_new_prompts(generate, self.config.vocab_size, batch, PROMPT, NEW_TOKENS)
 
         entries = [
-            _entry(name, kind, partial(model.generate, prompt, NEW_TOKENS), partial(self._add_peaks, []))
+            _entry(name, kind, calls(model.generate), partial(self._add_peaks, []))
             for name, kind, model in (("generate:plain", "baseline", self.plain), ("generate", "stage", self.fused))
         ]
-        entries.append(_entry("transformers", "rival", partial(self.rival.generate, prompt, NEW_TOKENS)))
+        entries.append(_entry("transformers", "rival", calls(self.rival.generate)))
+        check = check_tokens(self.truth, self.dtype, NEW_TOKENS)
         counts = 2 * batch * self.weight_count, self.weight_count * self.itemsize
         blank = self._blank("generation, for each token", batch, PROMPT + NEW_TOKENS, *counts)
         return self._time(blank, entries, check, NEW_TOKENS)
@@ -221,5 +219,5 @@ def _add_layer_times(model: Transformer, ids: np.ndarray, call: meters.Call, res
     watched.blocks = [block._with(timed) for block in model.blocks]
     if model.device == "gpu":
         call()  # while this runs, the host gets ahead
-    timed(model._vocabulary, "logits")(watched._normalised(ids, model.config.layers))
+    timed(model._network.head, "logits")(watched._network.hidden(ids))
     result.kernels = [KernelTime(name, sum(watch.seconds for watch in its)) for name, its in watches.items()]

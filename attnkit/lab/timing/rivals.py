@@ -13,7 +13,6 @@ from attnkit.device.arrays import Array, is_array
 from attnkit.device.formats import BFLOAT16
 from attnkit.lab.timing import meters
 from attnkit.lab.workloads.specs import Task
-from attnkit.nn.config import Config
 from attnkit.utils.errors import UnsupportedError
 from attnkit.variants import tape
 from attnkit.variants.lowering import Code
@@ -46,13 +45,13 @@ def versions() -> dict[str, str]:
 
 def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
     """The rival's call on the task's own memory. It is run once here, so that a refusal shows now."""
-    _torch_on((problem := task.problem).device, threads)
+    torch_on((problem := task.problem).device, threads)
     aligns_ends = name in ADAPTERS or name.startswith("flash3") or (name == "flash2" and problem.is_plain)
     if not aligns_ends and (problem.causal or not problem.is_plain) and problem.q_len != problem.kv_len:
         raise UnsupportedError("it aligns the queries differently when the lengths differ")
     try:
         with warnings.catch_warnings(action="ignore"):
-            inputs = [_tensor(x).requires_grad_(task.d_out is not None) for x in task.inputs]
+            inputs = [as_tensor(x).requires_grad_(task.d_out is not None) for x in task.inputs]
             parameters = _Parameters(task)
             if name in _BACKENDS:
                 call = _fused(_BACKENDS[name], task, parameters, *inputs)
@@ -65,7 +64,7 @@ def prepare(name: str, task: Task, threads: int | None) -> Callable[..., Any]:
             if len(parameters.learned) < len(task.wrt):
                 raise UnsupportedError("it is not timed with the gradients of parameters")
             if task.d_out is not None:
-                call = _backward(call(), [*inputs, *parameters.learned], _tensor(task.d_out))
+                call = _backward(call(), [*inputs, *parameters.learned], as_tensor(task.d_out))
             call()
     except UnsupportedError:
         raise
@@ -81,61 +80,16 @@ def plain_calls(
 
     It is PyTorch's function, or our adapter's.
     """
-    torch, backward = _torch_on(device), len(inputs[0]) == 4
+    torch, backward = torch_on(device), len(inputs[0]) == 4
     source = importlib.import_module("attnkit.interop.torch") if ours else torch.nn.functional
     attend, grad = source.scaled_dot_product_attention, torch.autograd.grad
-    tensors = [(*(_tensor(x).requires_grad_(backward) for x in each[:3]), *map(_tensor, each[3:])) for each in inputs]
+    tensors = [
+        (*(as_tensor(x).requires_grad_(backward) for x in each[:3]), *map(as_tensor, each[3:])) for each in inputs
+    ]
     return (lambda q, k, v, d_out: grad(attend(q, k, v), (q, k, v), d_out)) if backward else attend, tensors
 
 
-class Gpt2:
-    """The same model in `transformers`. If that is not installed, each method raises UnsupportedError."""
-
-    def __init__(self, config: Config, weights: dict[str, Array], device: str) -> None:
-        self._given = config, weights, device
-
-    @functools.cached_property
-    def _model(self) -> Any:
-        config, weights, device = self._given
-        torch = _torch_on(device)
-        try:
-            from transformers import GPT2Config, GPT2LMHeadModel
-        except ImportError as error:
-            raise UnsupportedError(f"it needs your own install of transformers ({error})") from error
-        settings = {"vocab_size": config.vocab_size, "n_positions": config.context, "n_embd": config.width}
-        settings |= {"n_layer": config.layers, "n_head": config.heads}
-        with torch.device("cuda" if device == "gpu" else "cpu"):
-            model = GPT2LMHeadModel(GPT2Config(eos_token_id=None, bos_token_id=None, **settings))
-        model.to(_tensor(weights["wte.weight"]).dtype).eval().requires_grad_(False)
-        model.transformer.load_state_dict({name: _tensor(array) for name, array in weights.items()})
-        return model
-
-    def layer(self, name: str, *inputs: Array) -> Callable[[], Any]:
-        """A call of that layer of the first block, in PyTorch's own fused functions."""
-        block, torch = self._model.transformer.h[0], sys.modules["torch"]
-        functional, (x, *residual) = torch.nn.functional, map(_tensor, inputs)
-
-        def attention() -> Any:
-            q, k, v = block.attn.c_attn(x).unflatten(2, (3, block.attn.num_heads, -1)).permute(2, 0, 3, 1, 4)
-            out = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-            return block.attn.c_proj(out.transpose(1, 2).flatten(2))
-
-        return {
-            "layer_norm": lambda: (block.ln_1(total := x + residual[0]), total) if residual else block.ln_1(x),
-            "attention": attention,
-            "mlp": lambda: block.mlp.c_proj(functional.gelu(block.mlp.c_fc(x), approximate="tanh")),
-        }[name]
-
-    def forward(self, ids: Array) -> Any:
-        return self._model(_tensor(ids).to(self._model.device), use_cache=False).logits
-
-    def generate(self, ids: Array, new_tokens: int) -> Any:
-        model, prompt = self._model, _tensor(ids).to(self._model.device)
-        mask = prompt.new_ones(prompt.shape)
-        return model.generate(prompt, attention_mask=mask, max_new_tokens=new_tokens, do_sample=False)
-
-
-def _torch_on(device: str, threads: int | None = None) -> Any:
+def torch_on(device: str, threads: int | None = None) -> Any:
     try:
         import torch
     except ImportError as error:
@@ -146,7 +100,7 @@ def _torch_on(device: str, threads: int | None = None) -> Any:
     return torch
 
 
-def _tensor(array: Array) -> Any:
+def as_tensor(array: Array) -> Any:
     import torch
 
     if array.dtype == BFLOAT16:  # NumPy cannot export it
@@ -157,7 +111,7 @@ def _tensor(array: Array) -> Any:
 def _backward(out: Any, inputs: list[Any], usual: Any) -> Callable[..., Any]:
     import torch
 
-    return lambda d_out=None: torch.autograd.grad(out, inputs, usual if d_out is None else _tensor(d_out), True)[:3]
+    return lambda d_out=None: torch.autograd.grad(out, inputs, usual if d_out is None else as_tensor(d_out), True)[:3]
 
 
 class _Parameters:
@@ -168,7 +122,7 @@ class _Parameters:
         self._gpu_id, self.learned = task.problem.gpu_id, list[Any]()
 
     def tensor(self, array: Array | DeviceCopies) -> Any:
-        found = _tensor(array.on(self._gpu_id) if isinstance(array, DeviceCopies) else array)
+        found = as_tensor(array.on(self._gpu_id) if isinstance(array, DeviceCopies) else array)
         if any(array is each for each in self._wanted):
             self.learned.append(found.requires_grad_())
         return found
@@ -177,7 +131,7 @@ class _Parameters:
 def _adapter(task: Task, q: Any, k: Any, v: Any) -> Callable[..., Any]:
     from attnkit.interop.torch import attention
 
-    options = {name: _tensor(x) if is_array(x) else x for name, x in task.options.items()}
+    options = {name: as_tensor(x) if is_array(x) else x for name, x in task.options.items()}
     return functools.partial(attention, q, k, v, **options)
 
 
@@ -233,7 +187,7 @@ def _flash3(task: Task, q: Any, k: Any, v: Any, **descales: Any) -> Callable[...
     options["window_size"] = tuple(-1 if side is None else side for side in task.call.options.window)
     options |= descales
     if problem.packed:
-        starts = [_tensor(task.options[name]).int() for name in _PACKING]
+        starts = [as_tensor(task.options[name]).int() for name in _PACKING]
         packing = *starts, *(int(each.diff().max()) for each in starts)
         q, k, v = [x if is_blhd else x.transpose(0, 1) for x in (q, k, v)]
         attend_packed = functools.partial(flash3.flash_attn_varlen_func, q, k, v, *packing, **options)
@@ -293,7 +247,7 @@ def _listed_blocks(task: Task) -> Any:
     import torch
     from torch.nn.attention.flex_attention import BlockMask
 
-    problem, entries = task.problem, _tensor(task.operands.indices).long().cuda()
+    problem, entries = task.problem, as_tensor(task.operands.indices).long().cuda()
     entries = entries.repeat_interleave(problem.heads // problem.index_heads, 1)
     blocks = -(-problem.kv_len // 128)
     listed = entries.new_zeros((*entries.shape[:3], blocks + 1)).scatter_(-1, entries % (blocks + 1), 1)[..., :blocks]

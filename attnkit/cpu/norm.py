@@ -1,10 +1,11 @@
-"""LayerNorm with a residual add. A row is read from memory once, and stays in the cache for the other passes."""
+"""LayerNorm or RMSNorm, with a residual add. A row is read from memory once, and then stays in the cache."""
 
 import ctypes
 from typing import Any
 
 import numpy as np
 
+from attnkit.core.layers import NormWeights
 from attnkit.cpu import parallel
 from attnkit.cpu.common.record import Record, address, fields
 from attnkit.cpu.intrinsics import jit, pointers
@@ -17,10 +18,9 @@ _JOB_TYPE = _JOB.type
 _MIN_ELEMENTS_PER_THREAD = 2**16
 
 
-def apply(
-    x: np.ndarray, residual: np.ndarray | None, weight: np.ndarray, bias: np.ndarray, eps: float
-) -> tuple[np.ndarray, np.ndarray]:
+def apply(x: np.ndarray, residual: np.ndarray | None, weights: NormWeights) -> tuple[np.ndarray, np.ndarray]:
     """The normalised `x + residual`, and that sum. The arrays are contiguous, and all float32 or all float64."""
+    weight, bias, eps = weights
     out, total = np.empty_like(x), x if residual is None else np.empty_like(x)
     threads = max(1, min(parallel.default_threads(), x.size // _MIN_ELEMENTS_PER_THREAD))
     arrays = {"x": x, "residual": residual, "total": total, "out": out, "weight": weight, "bias": bias}
@@ -60,6 +60,11 @@ def _worker(dtype: np.dtype) -> Any:
                 residual = advance(at_address(job.residual, scalar), row * width)
                 for column in range(width):
                     total[column] = x[column] + residual[column]
+            if not job.bias:
+                factor = scalar(1 / np.sqrt(_moment(total, width, scalar(0), scalar(0), True) + job.eps))
+                for column in range(width):
+                    out[column] = total[column] * factor * weight[column]
+                continue
             # The mean is held as two numbers: if it is large, the rounding of one would drown the spread.
             mean_hi = scalar(_moment(total, width, scalar(0), scalar(0), False))
             mean_lo = scalar(_moment(total, width, mean_hi, scalar(0), False))

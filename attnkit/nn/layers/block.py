@@ -1,0 +1,75 @@
+"""A transformer's block, and how a model runs its layers without checking or rounding between them."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from attnkit.cache.kv_cache import KVCache
+from attnkit.device import cuda_runtime, streams
+from attnkit.device.arrays import Array
+from attnkit.nn.layers.attention import Attention, MultiHeadAttention
+from attnkit.nn.layers.base import Layer
+from attnkit.nn.layers.mlp import MLP, FeedForward, SwiGLU
+from attnkit.nn.layers.norms import LayerNorm, Norm, RMSNorm
+
+_OUR_LAYERS = frozenset((LayerNorm, RMSNorm, Attention, MultiHeadAttention, MLP, SwiGLU))
+
+
+class Block:
+    """`x += attention(norm_1(x))`, and then `x += mlp(norm_2(x))`."""
+
+    def __init__(self, norm_1: Norm, attention: Attention, norm_2: Norm, mlp: FeedForward) -> None:
+        self.norm_1, self.attention, self.norm_2, self.mlp = norm_1, attention, norm_2, mlp
+
+    @streams.borrows_arguments
+    def __call__(self, x: Array, cache: KVCache | None = None) -> Array:
+        with cuda_runtime.using(self.norm_1._gpu_id):
+            normalised, x = self.norm_2(self.attention(self.norm_1(x), cache), x)
+            return np.add(self.mlp(normalised), x)
+
+    @property
+    def _layers(self) -> tuple[Layer, ...]:
+        return self.norm_1, self.attention, self.norm_2, self.mlp
+
+    def _with(self, changed: Callable[[Any, str], Any]) -> "Block":
+        """A block with `changed(layer, part)` in place of each layer."""
+        return Block(*map(changed, self._layers, ("layer_norm", "attention", "layer_norm", "mlp")))
+
+    def _step(self, like: Layer, x: Array, residual: Array | None, cache: KVCache | None) -> tuple[Array, Array]:
+        """Its input and its result are each two terms, which the next norm adds as it reads them.
+
+        They are laid out as the layer `like` wants them.
+        """
+        x, residual = _after_norm(like, self.norm_1, self.attention, x, residual, cache)
+        return _after_norm(like, self.norm_2, self.mlp, x, residual)
+
+
+def normalise(like: Layer, norm: Any, x: Array, residual: Array | None) -> tuple[Array, Array]:
+    """The normalised `x + residual`, and that sum."""
+    if _is_ours(norm, like):
+        return norm._apply(x, residual)
+    out, total = (
+        (norm(like._rounded(x)), like._rounded(x)) if residual is None else norm(*map(like._rounded, (x, residual)))
+    )
+    return like._prepared("a norm's result", out, *x.shape), like._prepared("a norm's sum", total, *x.shape)
+
+
+def _after_norm(
+    like: Layer, norm: Any, layer: Any, x: Array, residual: Array | None, *cache: Any
+) -> tuple[Array, Array]:
+    """The layer's result for the normalised `x + residual`, and that sum."""
+    if not _is_ours(layer, like):
+        normalised, total = normalise(like, norm, x, residual)
+        return like._prepared("a layer's result", layer(like._rounded(normalised), *cache), *x.shape), total
+    if _is_ours(norm, like) and not (norm._plain or layer._plain):
+        projected, total = layer._first.after_norm(x, residual, norm._weights)
+    else:
+        normalised, total = normalise(like, norm, x, residual)
+        projected = layer._first(normalised, layer._plain)
+    return layer._finish(projected, *cache), total
+
+
+def _is_ours(layer: Any, like: Layer) -> bool:
+    """A user may have replaced a layer with any callable. That is called as it is, and its result is checked."""
+    return type(layer) in _OUR_LAYERS and layer._kind == like._kind
