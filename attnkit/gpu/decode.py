@@ -3,6 +3,8 @@
 import ctypes
 from abc import abstractmethod
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from typing import Any, ClassVar
 
 import numpy as np
@@ -20,12 +22,22 @@ from attnkit.gpu.abi.tensors import WIDEST, Alignment
 from attnkit.gpu.kernel import GpuKernel
 from attnkit.gpu.programs import program_for
 from attnkit.gpu.split_kv import MAX_MERGE_WARPS, WARPS, Tiles
+from attnkit.utils.context import setting
 from attnkit.utils.sizes import ceil_div, round_up
 
 _SHARE_BYTES = ctypes.sizeof(structs.struct("decode/plan.cuh", "SplitKv"))
 _PLAN_THREADS, _MAX_MERGE_BLOCKS_PER_HEAD = 256, 16
 _MMA_ROW_COST = 4.4  # in time, over that of a row in a tile of `gpu.hopper`
 _STAGE_BYTES, _BLOCK_BYTES = 32 * 1024, 110 * 1024  # of shared memory
+_scratch_of_plans: ContextVar[dict[Function, Any]] = ContextVar("scratch_of_plans")
+
+
+def sharing_plans() -> AbstractContextManager[None]:
+    """A context for calls on one stream that differ only in their arrays' contents, as a model's layers do in a step.
+
+    They have the same splits, so only the first call of each kernel plans those.
+    """
+    return setting(_scratch_of_plans, {})
 
 
 class Decode(GpuKernel):
@@ -90,9 +102,11 @@ class Decode(GpuKernel):
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (*planning, decode, merge), (problem, blocks, plan, shares_bytes, scratch_bytes, merging) = functions, grid
-        scratch = launch.scratch(scratch_bytes, np.uint8)
+        earlier = _scratch_of_plans.get({})
+        plan.is_reused = decode in earlier
+        scratch = earlier[decode] = earlier[decode] if plan.is_reused else launch.scratch(scratch_bytes, np.uint8)
         plan.shares, plan.partials = scratch.data.ptr, scratch.data.ptr + shares_bytes
-        for plan_splits in planning:
+        for plan_splits in () if plan.is_reused else planning:
             plan_splits(1, p=arguments.p, plan=plan)
         decode(blocks, p=arguments.p, plan=plan, **self.further_arguments(decode, problem, arguments))
         if plan.merges:

@@ -33,7 +33,6 @@ class Tiles(NamedTuple):
     block_q: int
     block_kv: int
     slice_columns: int  # of one product with v. A wide result has no registers for a second copy of all its columns.
-    overlaps: bool  # there are registers for the next block's scores while this one's product is added up
 
     def block_bytes(self) -> tuple[int, int, int]:
         """The sizes of a QueryBlock, a KeyBlock and a ValueBlock."""
@@ -60,10 +59,11 @@ class Forward(GpuKernel):
         dim, v_dim = round_up(problem.dim, 32), round_up(problem.v_dim, 32)
         bias = problem.variant.bias if problem.variant else None
         has_large_bias = bias is not None and (bias.itemsize > 2 or v_dim > 128)  # it waits in registers
-        block_kv = 64 if has_large_bias or "score" in expressions.long_hooks(problem.variant) else 128
+        block_q, block_kv = 128, 64 if has_large_bias or "score" in expressions.long_hooks(problem.variant) else 128
+        if problem.has_plain_main_loop and max(dim, v_dim) <= 128:  # a long block spreads its maximum and its flush
+            block_q, block_kv = (192, 160) if max(dim, v_dim) <= 64 else (128, 192)
         slice_columns = v_dim if v_dim <= _MAX_SLICE_COLUMNS else v_dim // 2
-        overlaps = v_dim <= 64 or (v_dim <= 128 and problem.has_plain_main_loop)
-        return Tiles(dim, v_dim, 128, tiling.fitted(problem, block_kv, of_keys=True), slice_columns, overlaps)
+        return Tiles(dim, v_dim, block_q, tiling.fitted(problem, block_kv, of_keys=True), slice_columns)
 
     def functions(self, problem: Problem, gpu: Gpu, alignment: Alignment) -> list[Function]:
         tiles = self.tiles(problem)

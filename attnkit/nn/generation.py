@@ -13,6 +13,7 @@ import numpy as np
 from attnkit.cache.model_cache import Cache
 from attnkit.device import arrays, cuda_runtime, launch
 from attnkit.device.arrays import Array
+from attnkit.gpu.decode import sharing_plans
 from attnkit.nn.generation_state import GenerationState, GpuGenerationState
 from attnkit.nn.layers.choices import Choices
 from attnkit.nn.network import Network
@@ -41,16 +42,17 @@ class _Workspace:
 
     def __init__(self, network: Network, batch: int, max_length: int, params: SamplingParams) -> None:
         self.network = network.with_choices(Choices.batch_invariant)
+        self.is_captured, self.is_kept = _is_capturable(network), _may_keep_graphs(network)
         self.state = _new_state(network, batch, max_length, params)
         self.cache = Cache(network.cache_layout(), batch, max_length)
         self.graphs: dict[int, launch.Graph] = {}  # by the packed tokens that they take; a step's is under 0
         # The inputs of the prompts' graphs: cu_seqlens, and then the tokens.
         self.inputs = arrays.library(network.device).zeros(batch + 1 + _MAX_PADDED_TOKENS, np.int64)
 
-    def prefill(self, request: Request, may_capture: bool) -> None:
+    def prefill(self, request: Request) -> None:
         lengths, packed = request.lengths, np.concatenate(request.prompts)
         cu_seqlens = np.concatenate([[0], lengths.cumsum()])
-        if may_capture and len(packed) <= _MAX_PADDED_TOKENS:
+        if self.is_kept and len(packed) <= _MAX_PADDED_TOKENS:
             self.inputs[: len(cu_seqlens) + len(packed)].set(np.concatenate([cu_seqlens, packed]))
             padded = max(_MIN_PADDED_TOKENS, 1 << (len(packed) - 1).bit_length())
             starts, tokens = self.inputs[: len(cu_seqlens)], self.inputs[len(cu_seqlens) :][:padded]
@@ -60,8 +62,8 @@ class _Workspace:
         else:
             self._first_step(packed[None], cu_seqlens)
 
-    def decode(self, may_capture: bool) -> None:
-        self._replay(0, self._next_step) if may_capture else self._next_step()
+    def decode(self) -> None:
+        self._replay(0, self._next_step) if self.is_captured else self._next_step()
 
     def _first_step(self, ids: Array, cu_seqlens: Array | None) -> None:
         if self.network.device == "gpu":  # its graphs are kept, so its cache is too
@@ -73,7 +75,8 @@ class _Workspace:
         self.state.extend(self.network.head(last))
 
     def _next_step(self) -> None:
-        with self.cache._step(self.state.last_tokens.shape):
+        sharing = sharing_plans() if self.is_kept else contextlib.nullcontext()  # a user's options may differ by layer
+        with self.cache._step(self.state.last_tokens.shape), sharing:
             hidden = self.network.hidden(self.state.last_tokens, self.cache)
         self.state.extend(self.network.head(hidden[:, 0]))
 
@@ -81,6 +84,14 @@ class _Workspace:
         if key not in self.graphs:
             self.graphs[key] = launch.Graph(queue)
         self.graphs[key].replay()
+
+
+def _is_capturable(network: Network) -> bool:
+    return network.device == "gpu" and all(getattr(layer, "_is_capturable", False) for layer in network.layers())
+
+
+def _may_keep_graphs(network: Network) -> bool:
+    return _is_capturable(network) and not any(choices.may_change for choices in network.choices())
 
 
 def _new_state(network: Network, batch: int, capacity: int, params: SamplingParams) -> GenerationState:
@@ -94,16 +105,14 @@ _Steps = tuple[GenerationState, Callable[[int], None]]  # the function makes the
 
 @contextlib.contextmanager
 def _with_cache(network: Network, request: Request) -> Iterator[_Steps]:
-    layers, batch = network.layers(), len(request.prompts)
-    is_captured = network.device == "gpu" and all(getattr(layer, "_is_capturable", False) for layer in layers)
-    is_kept = is_captured and not any(choices.may_change for choices in network.choices())
+    batch, is_kept = len(request.prompts), _may_keep_graphs(network)
     max_length = round_up(int(request.lengths.max()) + request.new_tokens, _LENGTH_STEP if is_kept else 1)
-    key = batch, max_length, request.params, layers
+    key = batch, max_length, request.params, network.layers()
     kept_key, work = _kept.pop(network, (None, None)) if is_kept else (None, None)  # no other thread can now get it
     if not work or kept_key != key:
         with cuda_runtime.using(network.gpu_id):
             work = _Workspace(network, batch, max_length, request.params)
-    yield work.state, lambda step: work.decode(is_captured) if step else work.prefill(request, is_kept)
+    yield work.state, lambda step: work.decode() if step else work.prefill(request)
     if is_kept:
         _kept[network] = key, work
 

@@ -185,8 +185,8 @@ def test_long_queries_on_pages_compile_and_fit(name, capability, page_size):
 def test_the_layers_compile(capability, dtype, width):
     gpu, gelu, inputs = compilable(capability), "exact" if width % 8 else "tanh", min(width // 8 * 8 + 8, 2048)
     functions = [
-        linear.vector_function(gpu, dtype, gelu, 16, inputs, "NO_NORM", False),
-        linear.vector_function(gpu, dtype, "swiglu", 2, inputs, "RMS_NORM", True),
+        linear.vector_function(gpu, dtype, gelu, 16, inputs, 256, "NO_NORM", False),
+        linear.vector_function(gpu, dtype, "swiglu", 1, inputs, 128, "RMS_NORM", True),
         linear.activation_function(gpu, dtype, "swiglu" if width % 8 else gelu),
         norm.function(gpu, dtype, width, "LAYER_NORM", True),
         rotary.function(gpu, dtype, dtype, 96, True, True),

@@ -1,4 +1,4 @@
-// Follows allocate.cu where the tokens are written later, as a model's are by each layer. A thread finds one new token's
+// Follows allocate.cu where the tokens are written later, as a model's are by each layer. A thread finds one token's
 // position, and its slot in the pools, which is page * page_size + row. Padding gets a slot of -1. Macro: THREADS.
 #include "cache/block_manager.cuh"
 #include "ptx/pdl.cuh"

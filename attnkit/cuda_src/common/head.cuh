@@ -39,7 +39,9 @@ struct Head {
   // Its rows of an array that is shaped like q.
   template <class T> INLINE Matrix<T> rows_of(const Tensor<T>& array) const { return array.of(batch, head, q_start()); }
   // And of one that is like k.
-  INLINE auto keys_of(const Params& p, const KeyTensor& array) const { return array.of(kv_batch(p), kv_head, kv_start()); }
+  INLINE auto keys_of(const Params& p, const KeyTensor& array) const {
+    return array.of(kv_batch(p), kv_head, kv_start());
+  }
   INLINE auto q(const Params& p) const { return rows_of(p.q); }
   INLINE auto k(const Params& p) const { return keys_of(p, p.k); }
   INLINE auto v(const Params& p) const { return keys_of(p, p.v); }

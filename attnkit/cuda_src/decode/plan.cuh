@@ -61,6 +61,7 @@ struct Plan {
   int min_split_keys;
   int batch_invariant;  // whether the target is per sequence, so that a sequence's bits depend on no other
   int merges;           // whether 3_merge.cu follows
+  int is_reused;        // whether an earlier call, on the same lengths, made the shares
 
   // Splits a sequence in proportion to its part of `all_work`, which is the sum of tiles * keys over the sequences.
   INLINE SplitKv split(int first_key, int keys, int tiles, i64 all_work, bool is_uniform) const {

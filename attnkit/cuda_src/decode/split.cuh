@@ -43,9 +43,20 @@ struct Split : WorkItem {
 };
 
 template <class Do> INLINE void for_each_split(const Params& p, const Plan& plan, Do attend) {
-  ptx::griddepcontrol_wait();
-  if (plan.merges) ptx::griddepcontrol_launch_dependents();
-  for (int index = blockIdx.x; index < plan.item_count(p); index += gridDim.x) attend(Split(p, plan, index));
+  auto wait = [&] {
+    ptx::griddepcontrol_wait();
+    if (plan.merges) ptx::griddepcontrol_launch_dependents();
+  };
+  // A reused plan was final before this kernel could start, so a block can find its work while the previous one runs.
+  // The fence drops any older copy of it in L1.
+  const bool is_early = IS_PLANNED && plan.is_reused;
+  is_early ? __threadfence() : wait();
+  for (int index = blockIdx.x; index < plan.item_count(p); index += gridDim.x) {
+    const Split split(p, plan, index);
+    if (is_early) wait();
+    attend(split);
+  }
+  if (is_early && blockIdx.x == 0) wait();  // even with no work, since the next kernel waits only for this one
 }
 
 using SplitWalk = Walk<BLOCK_KV, KEYS, true>;

@@ -1,11 +1,12 @@
 // gpu.fp8: attention on Hopper's 8-bit tensor cores, which are twice as fast as the 16-bit ones.
-// Macros: BLOCK_Q, SLICE_COLUMNS, OVERLAPS, and those of the headers.
+// Macros: BLOCK_Q, SLICE_COLUMNS, and those of the headers.
 //
 // Removes: half of the products' time and of the loads, and with them the exp that would have been the next limit.
 //   Inputs    fp8/quantize.cu has made q and k int8, and v e4m3, in blocks that load with one copy each.
 //   Weights   They are e4m3, and their bits come straight from the scores: see fp8/softmax.cuh.
 //   Sums      Each block's product is added to a float32 result at once: see fp8/products.cuh.
-// The rest is as in 5_hopper.cu: a producer warp, consumer warpgroups and persistent scheduling.
+// The rest is as in 5_hopper.cu: a producer warp, consumer warpgroups and persistent scheduling. But the softmax now
+// takes longer than the products, so the registers go to long blocks of keys, and not to overlapping the two.
 // Next limit: the five instructions that each score still costs, and on short sequences the quantizing.
 #include "common/shared_memory.cuh"
 #include "fp8/products.cuh"
@@ -82,9 +83,6 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
   Pipeline q(shared.q[consumer], shared.q_barriers[consumer]);
   Pipeline k(shared.k, shared.k_barriers);
   Pipeline v(shared.v, shared.v_barriers);
-#ifdef X_PING
-  const PingPong<CONSUMERS> ping_pong(consumer);
-#endif
 
   for (Job job = jobs.pop(); job.exists; job = jobs.pop()) {
     const WorkItem& item = job.item;
@@ -114,42 +112,25 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
       finish_products<0>(product, weights);
       product.add_to(out, softmax, v.current().scale);
     };
-    // Adds the weights * v to the result. `start_next` may start one more product, which then runs during the adding.
-    auto add_values = [&](const WarpTile<BLOCK_KV>& warp_tile, auto start_next) {
+
+    Block block{item.kv_begin - BLOCK_KV};
+    NO_UNROLL while (!block.last) {
+      const KeyBlock& keys = k.wait();
+      dots.start(queries, keys);
+      const int first_key = block.first + BLOCK_KV;
+      block = SKIPS_BLOCKS ? blocks.pop() : Block{first_key, true, first_key + BLOCK_KV >= item.kv_end};
+      const WarpTile<BLOCK_KV> warp_tile(p, item, first_query, block);
+      finish_products<0>(dots);
+      make_weights(warp_tile);
+
       v.wait();
-#ifdef X_PING
-      ping_pong.wait();
-#endif
       if constexpr (Variant::drops_weights) {  // the sums count the weights that are dropped, too
         add_product(BlockProduct<V_DIM, SUM_ROWS>());
         apply_dropout(weights, warp_tile, p);
       }
       if constexpr (SLICE_COLUMNS < V_DIM) add_product(BlockProduct<0, SLICE_COLUMNS>());
-      BlockProduct<V_DIM - SLICE_COLUMNS, SLICE_COLUMNS + !Variant::drops_weights * SUM_ROWS> product;
-      product.start(weights, v.current());
-      const bool has_started = start_next();
-#ifdef X_PING
-      ping_pong.pass();
-#endif
-      has_started ? finish_products<1>(product, weights) : finish_products<0>(product, weights);
-      product.add_to(out, softmax, v.current().scale);
+      add_product(BlockProduct<V_DIM - SLICE_COLUMNS, SLICE_COLUMNS + !Variant::drops_weights * SUM_ROWS>());
       v.release_after_reading();
-    };
-
-    if (OVERLAPS) dots.start(queries, k.wait());
-    for (int first_key = item.kv_begin;; first_key += BLOCK_KV) {
-      if (!OVERLAPS) dots.start(queries, k.wait());
-      const Block block = SKIPS_BLOCKS ? blocks.pop() : Block{first_key, true, first_key + BLOCK_KV >= item.kv_end};
-      const WarpTile<BLOCK_KV> warp_tile(p, item, first_query, block);
-      finish_products<0>(dots);
-      make_weights(warp_tile);
-      if (OVERLAPS && !block.last) {
-        k.wait();
-        add_values(warp_tile, [&] { return dots.start(queries, k.current()), true; });
-      } else {
-        add_values(warp_tile, [] { return false; });
-        if (block.last) break;
-      }
     }
 
     if (!Variant::changes_scores) softmax.row_max[0] += shift(0), softmax.row_max[1] += shift(1);

@@ -26,10 +26,6 @@ struct Dots {
   INLINE Fragment<BLOCK_KV> times_scales_of(const KeyBlock& k) const {
     Fragment<BLOCK_KV> scaled;
     UNROLL for (int i = 0; i < BLOCK_KV / 2; ++i) scaled.registers[i] = registers[i];
-#ifdef X_NO_I2F
-    UNROLL for (int i = 0; i < BLOCK_KV / 2; ++i) scaled.registers[i] = __int_as_float(registers[i] );
-#endif
-#ifndef X_NO_SCALES
     UNROLL for (int c = 0; c < scaled.COLUMNS; c += 4) {
       const float4 scales = k.scales[c + lane_in_quad()];
       UNROLL for (int r = 0; r < 2; ++r) {
@@ -37,7 +33,6 @@ struct Dots {
         scaled(r, c + 2) *= scales.z, scaled(r, c + 3) *= scales.w;
       }
     }
-#endif
     return scaled;
   }
 };
@@ -51,16 +46,14 @@ template <int First, int Width> struct BlockProduct : Fragment<Width> {
     ptx::fence_operand(weights.registers);
     ptx::wgmma_fence();
     UNROLL for (int d = 0; d < BLOCK_KV; d += WGMMA_DEPTH)
-      ptx::Wgmma8Bit<Width>::mma_async_e4m3(this->registers, weights.registers + d / 8, describe(v.codes, d, First), d > 0);
+      ptx::Wgmma8Bit<Width>::mma_async_e4m3(this->registers, weights.registers + d / 8,
+                                            describe(v.codes, d, First), d > 0);
     ptx::wgmma_commit_group();
   }
 
   INLINE void add_to(Fragment<V_DIM>& out, BlockSoftmax& softmax, float v_scale) {
     this->each([&](float x, int r, int c) {
       c += First / QUAD;
-#ifdef X_NO_FLUSH
-      if (c % 16) return;
-#endif
       if (c < out.COLUMNS) out(r, c) = fmaf(x, softmax.factor[r] * v_scale, out(r, c));
       else if (c == out.COLUMNS) softmax.row_sum[r] = fmaf(x, softmax.factor[r], softmax.row_sum[r]);
     });

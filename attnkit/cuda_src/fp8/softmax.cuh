@@ -32,7 +32,8 @@ struct BlockSoftmax {
 
   // A score is `unit` times its entry in `scores`. `out` is the result so far, which may have to be rescaled.
   template <int Width, int OutWidth>
-  INLINE void update(Weights<Width>& weights, Fragment<Width>& scores, const float (&unit)[2], Fragment<OutWidth>& out) {
+  INLINE void update(Weights<Width>& weights, Fragment<Width>& scores, const float (&unit)[2],
+                     Fragment<OutWidth>& out) {
     float block_max[2] = {}, max_score[2], slope[2], offset[2];
     scores.each([&](float s, int r, int c) { block_max[r] = c ? ptx::max_nan(block_max[r], s) : s; });
     bool is_unusual = false;

@@ -67,7 +67,8 @@ INLINE void attend_block(Sum (&row_max)[ROWS], Sums& sums, Sums& t_sums, const P
     const int row = thread_row<ROWS>(r), query = item.q_begin + row;
     Sum scores[COLUMNS], new_max = row_max[r], from_block = 0, t_from_block = 0;
     UNROLL for (int c = 0; c < COLUMNS; ++c) {
-      scores[c] = score_of(dots[r][c], p.score_scale, p, item, query, block.first + thread_column(c), block.all_visible);
+      scores[c] =
+          score_of(dots[r][c], p.score_scale, p, item, query, block.first + thread_column(c), block.all_visible);
       new_max = fmax(new_max, scores[c]);
     }
     new_max = max_across<SIDE>(new_max);

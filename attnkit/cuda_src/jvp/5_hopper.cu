@@ -21,7 +21,8 @@ template <int Rows, int Columns> struct DualTile {
 using QTiles = DualTile<WARPGROUP_ROWS, DIM>;
 using KTiles = DualTile<BLOCK_KV, DIM>;
 using VTiles = DualTile<BLOCK_KV, V_DIM>;
-constexpr int Q_STAGES = KV_STAGES * (sizeof(KTiles) + sizeof(VTiles)) + 2 * CONSUMERS * sizeof(QTiles) <= 226 * 1024 ? 2 : 1;
+constexpr int KV_BYTES = KV_STAGES * (sizeof(KTiles) + sizeof(VTiles));
+constexpr int Q_STAGES = KV_BYTES + 2 * CONSUMERS * sizeof(QTiles) <= 226 * 1024 ? 2 : 1;
 
 struct Shared {
   QTiles q[CONSUMERS][Q_STAGES];
@@ -79,9 +80,6 @@ INLINE void consume(Shared& shared, const Params& p, const Tangents& t, int cons
   Pipeline q(shared.q[consumer], shared.q_barriers[consumer]);
   Pipeline k(shared.k, shared.k_barriers);
   Pipeline v(shared.v, shared.v_barriers);
-#ifdef X_PING
-  const PingPong<CONSUMERS> ping_pong(consumer);
-#endif
 
   for (Job job = jobs.pop(); job.exists; job = jobs.pop()) {
     const WorkItem& item = job.item;
@@ -92,22 +90,13 @@ INLINE void consume(Shared& shared, const Params& p, const Tangents& t, int cons
     NO_UNROLL while (!block.last) {
       Fragment<BLOCK_KV> scores, tangents;
       const KTiles& keys = k.wait();
-#ifdef X_PING
-      ping_pong.wait();
-#endif
       start_product_transposed(scores, queries.primal, keys.primal);
       start_product_transposed(tangents, queries.tangent, keys.primal);
       start_product_transposed(tangents, queries.primal, keys.tangent, true);
-#ifdef X_PING
-      ping_pong.pass();
-#endif
-      block = SKIPS_BLOCKS ? blocks.pop() : Block{block.first + BLOCK_KV, true, block.first + 2 * BLOCK_KV >= item.kv_end};
+      const int first_key = block.first + BLOCK_KV;
+      block = SKIPS_BLOCKS ? blocks.pop() : Block{first_key, true, first_key + BLOCK_KV >= item.kv_end};
       const WarpTile<BLOCK_KV> warp_tile(p, item, first_query, block);
-#ifdef X_WAIT_ALL
-      finish_products<0>(scores, tangents);
-#else
       finish_products<2>(scores);
-#endif
       result.weigh(scores, tangents, warp_tile, p, [&] {
         finish_products<0>(tangents);
         k.release();

@@ -45,7 +45,8 @@ struct DualResult {
                                      sum_across<QUAD>(softmax.lane_sum[r]), sum_across<QUAD>(t_lane_sum[r]));
       const int columns = epilogue.is_written ? p.v_dim : 0;
       store_row<V_DIM>(item.out(p), query, columns, [&](int c) { return epilogue.out(out(r, c)); });
-      store_row<V_DIM>(item.rows_of(t.out), query, columns, [&](int c) { return epilogue.t_out(out(r, c), t_out(r, c)); });
+      store_row<V_DIM>(item.rows_of(t.out), query, columns,
+                       [&](int c) { return epilogue.t_out(out(r, c), t_out(r, c)); });
       if (lane_in_quad() == 0) epilogue.store_statistics(p, t, item, query);
     }
     __syncwarp();

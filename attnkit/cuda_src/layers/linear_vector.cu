@@ -1,8 +1,8 @@
 // out = activation(x * transpose(weight) + bias), for the few rows of a step of generation.
-// Macros: ROWS, up to 16, which a block takes at once; THREADS; and those of the headers. WIDTH is that of x.
+// Macros: ROWS, up to 16, which a block takes at once; THREADS; SUMS; NORM_IS_FUSED; and those of the headers.
 //
 // With so few rows this is a matrix-vector product, and all that counts is how soon the weights arrive.
-//   Prefetch  A block asks for its weights while the previous kernel, which makes x, is still running.
+//   Prefetch  A block loads its first weights into registers while the previous kernel is still making x.
 //   Split-K   A block has 8 outputs, and its warps share the inputs. So even a narrow layer keeps many loads in flight.
 //   Fusion    A launch costs more than a norm of one row. So with NORM, each block first normalises x for itself.
 // A row's sums are taken in the same order whatever ROWS is, so its bits do not depend on the batch.
@@ -20,7 +20,7 @@ constexpr int STEP_PACKS = WARPS * QUAD, STEPS = ceil_div(PACKS, STEP_PACKS);
 // A warp's sums on the tensor cores, with the rows of x as the A operand and the weights as B. The order of the inputs
 // does not matter if both have the same. So each lane loads whole packs, and takes their words for its operands.
 struct TensorCoreSums {
-  static constexpr int LOADED_ROWS = ceil_div(ROWS, 8), STEPS_AT_ONCE = ROWS <= 8 ? 8 : 4;
+  static constexpr int LOADED_ROWS = ceil_div(ROWS, 8);
   Fragment<OUTPUTS> sums = {};
 
   static INLINE int loaded_row(int r) { return min(fragment_row(r), ROWS - 1); }
@@ -42,7 +42,7 @@ struct TensorCoreSums {
 
 // The same on the CUDA cores, for wider dtypes and older cards.
 struct SimtSums {
-  static constexpr int LOADED_ROWS = ROWS, STEPS_AT_ONCE = ROWS <= 2 ? 4 : 1;
+  static constexpr int LOADED_ROWS = ROWS;
   Sum sums[ROWS] = {};
 
   static INLINE int loaded_row(int r) { return r; }
@@ -59,41 +59,90 @@ struct SimtSums {
 
 using Sums = SUMS;
 
-extern "C" __global__ __launch_bounds__(THREADS) void linear_vector(const Norm norm, const Stored* weight,
-                                                                    const Sum* bias, Element* out, const int rows,
-                                                                    const int outputs) {
-  __shared__ Stored normalised[NORM ? ROWS * PACKS : 1];
+// The steps go in even rounds, whose loads are all in flight at once. They fill up to 96 registers.
+constexpr int MAX_ROUND = NORM ? 16 / PARTS : 24 / (PARTS + Sums::LOADED_ROWS);
+constexpr int ROUND = ceil_div(STEPS, ceil_div(STEPS, MAX_ROUND));
+
+// One load of 16 bytes.
+INLINE Stored load_or_zero(const Stored* pack, bool exists) {
+  const uint4 bits = exists ? *reinterpret_cast<const uint4*>(pack) : uint4{};
+  return reinterpret_cast<const Stored&>(bits);
+}
+
+// A norm's weights, and its result for this block's rows.
+struct NormStage {
+  Values weight[PACKS], bias[NORM == LAYER_NORM ? PACKS : 1];
+  Stored rows[ROWS * PACKS];
+
+  INLINE void load_weights(const Norm& norm) {
+    UNROLL for (int first = 0; first < PACKS; first += THREADS) {
+      const int pack = min(first + int(threadIdx.x), PACKS - 1);
+      const Values scale = reinterpret_cast<const Values*>(norm.weight)[pack];
+      const Values shift = NORM == LAYER_NORM ? reinterpret_cast<const Values*>(norm.bias)[pack] : scale;
+      if (first + threadIdx.x >= PACKS) break;
+      weight[pack] = scale;
+      if constexpr (NORM == LAYER_NORM) bias[pack] = shift;
+    }
+    __syncthreads();
+  }
+  INLINE void normalise(Norm norm, int count, bool stores_total) {
+    norm.weight = weight[0].data, norm.bias = bias[0].data;
+    for (int r = threadIdx.x / ROW_THREADS; r < count; r += THREADS / ROW_THREADS)
+      normalise_row(rows + r * PACKS, norm, r, stores_total);
+    __syncthreads();
+  }
+};
+
+// With NORM, all the rows must fit one block.
+extern "C" __global__ __launch_bounds__(THREADS, 512 / THREADS) void linear_vector(
+    const Norm norm, const Stored* weight, const Sum* bias, Element* out, const int rows, const int outputs) {
   __shared__ Sum of_warps[WARPS][PARTS][ROWS][OUTPUTS];
   const u32 groups = ceil_div(rows, ROWS);
   const int top = blockIdx.x % groups * ROWS, left = blockIdx.x / groups * OUTPUTS, last_row = rows - 1 - top;
-
   weight += i64(left) * PARTS * PACKS;
-  if (threadIdx.x < PARTS * OUTPUTS) ptx::cp_async_bulk_prefetch(weight + threadIdx.x * PACKS, PACKS * sizeof(Stored));
-  if constexpr (NORM) prefetch_weights(norm);
+
+  // Calls visit(step, pack, exists) for this lane's packs in the round of steps from `first` on.
+  auto each_step = [&](int first, auto visit) {
+    UNROLL for (int step = 0; step < ROUND; ++step) {
+      const int pack = (first + step) * STEP_PACKS + threadIdx.x / WARP * QUAD + lane_in_quad();
+      visit(step, pack, PACKS % (ROUND * STEP_PACKS) == 0 || pack < PACKS);
+    }
+  };
+  Stored weights[ROUND][PARTS];
+  auto load_weights = [&](int first) {
+    each_step(first, [&](int step, int pack, bool exists) {
+      UNROLL for (int part = 0; part < PARTS; ++part)
+        weights[step][part] = load_or_zero(weight + (part * OUTPUTS + lane() / QUAD) * PACKS + pack, exists);
+    });
+  };
+
+  // All this needs nothing from the previous kernel.
+  load_weights(0);
   Sum totals[PARTS];  // of the one result that this thread will store
   UNROLL for (int part = 0; part < PARTS; ++part) totals[part] = bias[left * PARTS + part * OUTPUTS + lane() % OUTPUTS];
-  ptx::griddepcontrol_launch_and_wait();
-
-  const Stored* x = NORM ? normalised : reinterpret_cast<const Stored*>(norm.x) + i64(top) * PACKS;
-  if constexpr (NORM) {
-    for (int r = threadIdx.x / ROW_THREADS; r < ROWS && r <= last_row; r += THREADS / ROW_THREADS)
-      normalise_row(normalised + r * PACKS, norm, top + r, left == 0);
-    __syncthreads();
-  }
+  const Stored* x = reinterpret_cast<const Stored*>(norm.x) + i64(top) * PACKS;
+  ptx::griddepcontrol_launch_dependents();
+#if NORM_IS_FUSED
+  __shared__ NormStage stage;
+  stage.load_weights(norm);
+  ptx::griddepcontrol_wait();
+  stage.normalise(norm, rows, left == 0);
+  x = stage.rows;
+#else
+  ptx::griddepcontrol_wait();
+#endif
 
   Sums sums[PARTS];
-  NO_UNROLL for (int first = 0; first < STEPS; first += Sums::STEPS_AT_ONCE) {
-    Stored weights[Sums::STEPS_AT_ONCE][PARTS] = {}, inputs[Sums::STEPS_AT_ONCE][Sums::LOADED_ROWS] = {};
-    UNROLL for (int step = 0; step < Sums::STEPS_AT_ONCE; ++step) {
-      const int pack = (first + step) * STEP_PACKS + warp_index() * QUAD + lane_in_quad();
-      if (PACKS % (Sums::STEPS_AT_ONCE * STEP_PACKS) && pack >= PACKS) continue;
-      UNROLL for (int part = 0; part < PARTS; ++part)
-        weights[step][part] = weight[(part * OUTPUTS + lane() / QUAD) * PACKS + pack];
+  NO_UNROLL for (int first = 0; first < STEPS; first += ROUND) {
+    Stored inputs[ROUND][Sums::LOADED_ROWS];
+    each_step(first, [&](int step, int pack, bool exists) {
       UNROLL for (int r = 0; r < Sums::LOADED_ROWS; ++r)
-        inputs[step][r] = x[min(Sums::loaded_row(r), last_row) * PACKS + pack];
-    }
-    UNROLL for (int step = 0; step < Sums::STEPS_AT_ONCE; ++step)
+        inputs[step][r] = load_or_zero(x + min(Sums::loaded_row(r), last_row) * PACKS + pack, exists);
+    });
+    if (!NORM) __syncwarp();  // or the compiler would save registers by loading a step at a time
+    UNROLL for (int step = 0; step < ROUND; ++step)
       UNROLL for (int part = 0; part < PARTS; ++part) sums[part].add(inputs[step], weights[step][part]);
+    if (first + ROUND < STEPS) load_weights(first + ROUND);
   }
 
   UNROLL for (int part = 0; part < PARTS; ++part) sums[part].store(of_warps[warp_index()][part]);

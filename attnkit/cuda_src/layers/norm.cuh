@@ -1,10 +1,9 @@
-// LayerNorm or RMSNorm of one row of x + residual. The row is read once and held in registers, and its sums are taken by
+// LayerNorm or RMSNorm of one row of x + residual. The row is read once and held in registers, and summed by
 // shuffles. Macros: NORM; WIDTH; PACK, which divides it; HAS_RESIDUAL; and ROW_THREADS, the threads that share the row,
 // which are a warp or the whole block.
 #pragma once
 #include "common/reduce.cuh"
 #include "layers/pack.cuh"
-#include "ptx/prefetch.cuh"
 
 enum NormKind { NO_NORM, LAYER_NORM, RMS_NORM };
 
@@ -20,11 +19,6 @@ struct Norm {
   const Sum *weight, *bias;
   double eps;
 };
-
-INLINE void prefetch_weights(const Norm& norm) {
-  if (WIDTH % 4 == 0 && blockIdx.x == 0 && threadIdx.x < (NORM == LAYER_NORM ? 2 : 1))
-    ptx::cp_async_bulk_prefetch(threadIdx.x ? norm.bias : norm.weight, WIDTH * sizeof(Sum));
-}
 
 // Calls visit(slot, pack) for each of this thread's packs of the row.
 template <class Visit> INLINE void each_pack(Visit visit) {

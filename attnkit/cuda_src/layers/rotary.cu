@@ -42,7 +42,8 @@ INLINE void rotate(Element* head, const Rotation& rotation, i64 row, bool is_key
     const double turns = position * rotation.turns[i];
     Sum sine, cosine;
     sincospi(Sum(2 * (turns - rint(turns))), &sine, &cosine);
-    const Sum x = Sum(head[i]) * factor * (HAS_NORM ? norm[i] : 1), y = Sum(head[j]) * factor * (HAS_NORM ? norm[j] : 1);
+    const Sum x = Sum(head[i]) * factor * (HAS_NORM ? norm[i] : 1);
+    const Sum y = Sum(head[j]) * factor * (HAS_NORM ? norm[j] : 1);
     head[i] = Element(fma(x, cosine, -y * sine)), head[j] = Element(fma(y, cosine, x * sine));
   }
   __syncwarp();

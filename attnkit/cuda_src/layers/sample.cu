@@ -23,11 +23,16 @@ struct Logits {
 
   // Calls visit(logit, token) for this thread's share.
   template <class Visit> INLINE void each(Visit visit) const {
-#pragma unroll 4
-    for (int first = threadIdx.x * WIDEST_PACK; first < count; first += THREADS * WIDEST_PACK) {
-      const auto pack = *reinterpret_cast<const Pack<Element>*>(row + first);
-      UNROLL for (int i = 0; i < WIDEST_PACK; ++i)
-        if (first + i < count) visit(Sum(pack.data[i]), first + i);
+    constexpr int AT_ONCE = 4, STEP = THREADS * WIDEST_PACK;  // several loads are in flight
+    const int last_pack = (count - 1) / WIDEST_PACK;
+    NO_UNROLL for (int first = threadIdx.x * WIDEST_PACK; first < count; first += AT_ONCE * STEP) {
+      uint4 bits[AT_ONCE];
+      UNROLL for (int j = 0; j < AT_ONCE; ++j)
+        bits[j] = reinterpret_cast<const uint4*>(row)[min((first + j * STEP) / WIDEST_PACK, last_pack)];
+      UNROLL for (int j = 0; j < AT_ONCE; ++j)
+        UNROLL for (int i = 0; i < WIDEST_PACK; ++i)
+          if (const int token = first + j * STEP + i; token < count)
+            visit(Sum(reinterpret_cast<const Pack<Element>&>(bits[j]).data[i]), token);
     }
   }
 };
@@ -80,8 +85,10 @@ INLINE int sample(const Logits& logits, Sum largest, const SamplingParams& param
   auto weight_of = [&](Sum logit) -> double { return exp(Sum((double(logit) - largest) / params.temperature)); };
   Sum threshold = minus_infinity();
   if (params.top_k < logits.count) threshold = threshold_for(logits, params.top_k, [](Sum) { return 1; });
-  if (params.top_p < 1)
-    threshold = fmax(threshold, threshold_for(logits, params.top_p * sum_from(logits, threshold, weight_of), weight_of));
+  if (params.top_p < 1) {
+    const double wanted = params.top_p * sum_from(logits, threshold, weight_of);
+    threshold = fmax(threshold, threshold_for(logits, wanted, weight_of));
+  }
   auto weight = [&](int token) -> double {
     return token >= logits.count || logits.row[token] < threshold ? 0 : weight_of(logits.row[token]);
   };

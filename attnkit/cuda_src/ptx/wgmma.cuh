@@ -31,7 +31,7 @@ struct Descriptor {
   }
 };
 
-// The descriptor of an operand that is not swizzled. It is made of core matrices, each of 8 rows of 16 bytes end to end.
+// The descriptor of an operand that is not swizzled. It is made of core matrices, each 8 adjacent rows of 16 bytes.
 // Here those lie one under another, and then the next 16 bytes of every row start `column_bytes` further on.
 struct UnswizzledDescriptor {
   u32 low;
@@ -45,9 +45,6 @@ struct UnswizzledDescriptor {
   }
   INLINE u64 bits() const {
     constexpr u64 BYTES_PER_8_ROWS = 128;
-#ifdef X_SWIZZLE
-    return (low & 0xffc0 & 0x1fff) | u64(1024) / 16 << 32 | u64(1) << 62;
-#endif
     return low | BYTES_PER_8_ROWS / 16 << 32;
   }
 };

@@ -10,7 +10,7 @@
 #include "common/epilogue.cuh"
 #include "common/reduce.cuh"
 
-// Over some keys of a row: the largest score m, the sum of exp(s - m), and the *moment*, the sum of exp(s - m) * (s - m).
+// Over some keys of a row: the largest score m, the sum of exp(s - m), and the *moment*, of exp(s - m) * (s - m).
 // The entropy is log(sum) - moment / sum. `max` may still lack a positive factor, which is passed as `scale`.
 struct RowSums {
   Sum max = LOWEST, sum = 0, moment = 0;
@@ -56,7 +56,8 @@ struct Stats {
 
   // The two ends of a row's sums, which an aligned group of `Threads` threads shares.
   template <int Threads>
-  INLINE void store_partial(const Params& p, const WorkItem& item, int query, int split, RowSums sums, Sum scale) const {
+  INLINE void store_partial(const Params& p, const WorkItem& item, int query, int split, RowSums sums,
+                            Sum scale) const {
     sums.merge_across<Threads>(scale);
     if (item.has_query(query) && threadIdx.x % Threads == 0) partials[item.row_index(p, query) * splits + split] = sums;
   }

@@ -20,8 +20,10 @@ constexpr int COLUMNS = BLOCK_KV / QUAD;  // of a thread
 
 using KTile = SharedTile<BLOCK_KV, DIM>;
 using Queries = OperandFragment<Element>[DIM / 16];
+using WarpMasses = float[THREADS / WARP][BLOCK_KV];
 struct Shared {
   KTile k[2];
+  WarpMasses masses[2];
 };
 NEEDS_SHARED_MEMORY(Shared)
 
@@ -69,21 +71,33 @@ INLINE void add_to_row(RowSums& sums, Fragment<BLOCK_KV>& scores, int r, float s
   sums = {new_max, earlier + sum, sums.moment * correction + (earlier * shift + moment) * (1 / LOG2_E)};
 }
 
-// Pass 2: sums each column over the warp's rows, and adds that to its key. At each step a lane gives half of its
-// columns to a partner, and takes the partner's share of the other half.
-INLINE void add_to_keys(float (&mass)[COLUMNS], const Params& p, const Stats& stats, const WorkItem& item,
-                        int first_key) {
+// Pass 2: sums each column over the warp's rows. At each step a lane gives half of its columns to a partner, and takes
+// the partner's share of the other half.
+INLINE void sum_over_rows(float (&of_keys)[BLOCK_KV], float (&mass)[COLUMNS]) {
   int first_column = 0;
   UNROLL for (int step = 0; step < 3; ++step) {
     const int half = COLUMNS / 2 >> step, partner = WARP / 2 >> step;
     const bool is_upper = lane() & partner;
     first_column += is_upper * half;
-    UNROLL for (int c = 0; c < half; ++c)
-      mass[c] = (is_upper ? mass[c + half] : mass[c]) +
-                __shfl_xor_sync(ALL_LANES, is_upper ? mass[c] : mass[c + half], partner);
+    UNROLL for (int c = 0; c < COLUMNS / 2; ++c) {  // with `half` as its bound, this would not unroll
+      const float lower = mass[c], upper = mass[c + half];
+      if (c >= half) continue;
+      mass[c] = (is_upper ? upper : lower) + __shfl_xor_sync(ALL_LANES, is_upper ? lower : upper, partner);
+    }
   }
-  UNROLL for (int c = 0; c < COLUMNS / 8; ++c)
-    stats.add_mass(p, item, first_key + fragment_column(first_column + c), mass[c]);
+  UNROLL for (int c = 0; c < COLUMNS / 8; ++c) of_keys[fragment_column(first_column + c)] = mass[c];
+}
+
+// Adds those sums to their keys. Atomics would take longer than the scores, so a head's warps add theirs up first, and
+// neighbouring lanes take neighbouring keys.
+INLINE void add_to_keys(const WarpMasses& masses, const Params& p, const Stats& stats, const WorkItem& item,
+                        int first_key) {
+  for (int key = threadIdx.x % (HEAD_WARPS * WARP); key < BLOCK_KV; key += HEAD_WARPS * WARP) {
+    float mass = 0;
+    UNROLL for (int warp = 0; warp < HEAD_WARPS; ++warp)
+      mass += masses[threadIdx.x / (HEAD_WARPS * WARP) * HEAD_WARPS + warp][key];
+    stats.add_mass(p, item, first_key + key, mass);
+  }
   __syncwarp();
 }
 
@@ -130,14 +144,17 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
   __syncwarp();
 
   Block block{};
-  NO_UNROLL for (int stage = 0; !block.last; stage ^= 1) {
+  NO_UNROLL for (int stage = 0, done = 0;; stage ^= 1, ++done) {
     ptx::cp_async_wait_all();
 #if USES_WGMMA
     ptx::fence_proxy_async();
 #endif
     __syncthreads();  // one stage is now full, and every warp has finished with the other
-    block = walk.next(p, whole);
+    const Block previous = block;
+    if (!previous.last) block = walk.next(p, whole);
     if (!block.last) start_loading(shared.k[stage ^ 1], whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
+    if (FINDS_KEY_MASS && done) add_to_keys(shared.masses[stage ^ 1], p, stats, item, previous.first);
+    if (previous.last) break;
 
     float mass[COLUMNS] = {};
     UNROLL for (int t = 0; t < WARP_TILES; ++t) {
@@ -146,19 +163,21 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
       Fragment<BLOCK_KV> scores;
       multiply(scores, queries[t], shared.k[stage]);
       warp_tile.apply_variant(scores, full_scale(p), p);
-      if constexpr (FINDS_KEY_MASS) {
-        if (top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
-          scores.each([&](float& s, int r, int) { s = item.has_query(query(t, r)) ? s : minus_infinity(); });
-        scores.each([&](float s, int r, int c) {
-          mass[c] = fmaf(ptx::ex2_approx((s - rows[t][r].max) * (scale * LOG2_E)), rows[t][r].factor, mass[c]);
-        });
-      } else {
-        UNROLL for (int r = 0; r < 2; ++r) add_to_row(sums[2 * t + r], scores, r, scale);
+      if (FINDS_KEY_MASS && top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
+        scores.each([&](float& s, int r, int) { s = item.has_query(query(t, r)) ? s : minus_infinity(); });
+      UNROLL for (int r = 0; r < 2; ++r) {
+        if (BLOCK_HEADS > 1 && top + 8 * r >= item.q_end) continue;  // a few queries leave half of a tile empty
+        if constexpr (FINDS_KEY_MASS)
+          UNROLL for (int c = 0; c < COLUMNS; ++c) {
+            const float weight = ptx::ex2_approx((scores(r, c) - rows[t][r].max) * (scale * LOG2_E));
+            mass[c] = fmaf(weight, rows[t][r].factor, mass[c]);
+          }
+        else add_to_row(sums[2 * t + r], scores, r, scale);
       }
     }
-    if constexpr (FINDS_KEY_MASS) add_to_keys(mass, p, stats, item, block.first);
+    if constexpr (FINDS_KEY_MASS) sum_over_rows(shared.masses[stage][warp_index()], mass);
   }
   if constexpr (!FINDS_KEY_MASS)
-    UNROLL for (int t = 0; t < WARP_TILES; ++t)
-      UNROLL for (int r = 0; r < 2; ++r) stats.store_partial<QUAD>(p, item, query(t, r), split, sums[2 * t + r], scale);
+    UNROLL for (int i = 0; i < 2 * WARP_TILES; ++i)
+      stats.store_partial<QUAD>(p, item, query(i / 2, i % 2), split, sums[i], scale);
 }

@@ -23,7 +23,8 @@ WIDEST_TILE = 256  # the bias is padded to this
 _THREADS, _HOPPER_THREADS = 128, 384
 _BLOCK_ROWS, _WARP_ROWS = 128, 16
 _VECTOR_ROWS, _MAX_STEP_ROWS = 16, 32
-_MAX_FUSED_ROWS, _MAX_FUSED_BYTES = 2, 2**15  # each block repeats a fused norm, and keeps its result in shared memory
+# Each block repeats a fused norm, and keeps its weights and its result in shared memory.
+_MAX_FUSED_ROWS, _MAX_FUSED_BYTES = 2, 40 * 1024
 _Sizes = structs.struct("layers/linear_hopper.cu", "Sizes")
 
 
@@ -36,6 +37,11 @@ class Weights(NamedTuple):
     @property
     def outputs(self) -> int:
         return len(self.matrix) // (2 if self.activation == "swiglu" else 1)
+
+    @property
+    def vector_threads(self) -> int:
+        """A layer that narrows has few blocks with many inputs each, so those get more warps."""
+        return 2 * norm.THREADS if self.matrix.shape[1] > len(self.matrix) else norm.THREADS
 
 
 def apply(x: Array, weights: Weights, is_step: bool) -> Array:
@@ -53,10 +59,12 @@ def apply(x: Array, weights: Weights, is_step: bool) -> Array:
     return _by_blas(gpu, x, weights)
 
 
-def fuses_norm(x: Array, weights: Weights) -> bool:
+def fuses_norm(x: Array, of_norm: NormWeights, weights: Weights) -> bool:
     """Whether `apply_after_norm` takes this step."""
     rows, inputs = x.size // x.shape[-1], weights.matrix.shape[1]
-    return 0 < rows <= _MAX_FUSED_ROWS and x.nbytes <= _MAX_FUSED_BYTES and x.shape[-1] == inputs
+    shared_bytes = x.nbytes + of_norm.weight.nbytes * (1 if of_norm.bias is None else 2)
+    is_alike = x.shape[-1] == inputs and weights.vector_threads == norm.THREADS
+    return 0 < rows <= _MAX_FUSED_ROWS and shared_bytes <= _MAX_FUSED_BYTES and is_alike
 
 
 def apply_after_norm(x: Array, residual: Array | None, of_norm: NormWeights, weights: Weights) -> tuple[Array, Array]:
@@ -71,7 +79,14 @@ def suits_hopper(dtype: np.dtype, gpu: Gpu) -> bool:
 
 @functools.cache
 def vector_function(
-    gpu: Gpu, dtype: np.dtype, activation: Activation, rows: int, inputs: int, norm_kind: str, has_residual: bool
+    gpu: Gpu,
+    dtype: np.dtype,
+    activation: Activation,
+    rows: int,
+    inputs: int,
+    threads: int,
+    norm_kind: str,
+    has_residual: bool,
 ) -> launch.Function:
     program = Program.of(
         "layers/linear_vector.cu",
@@ -79,16 +94,17 @@ def vector_function(
         activation=str(activation).upper(),
         rows=rows,
         sums="TensorCoreSums" if gpu.capability >= 80 and dtype in TENSOR_CORE_DTYPES else "SimtSums",
-        **norm.macros(dtype, inputs, norm_kind, has_residual),
+        norm_is_fused=norm_kind != "NO_NORM",
+        **norm.macros(dtype, inputs, norm_kind, has_residual) | {"threads": threads},
     )
-    return launch.Function(program, "linear_vector", norm.THREADS, pdl=True)
+    return launch.Function(program, "linear_vector", threads, pdl=True)
 
 
 def _by_vectors(x: Array, weights: Weights, argument: Any, kind: str = "NO_NORM", has_residual: bool = False) -> Array:
     inputs, outputs = x.shape[-1], weights.outputs
     out = launch.scratch((rows := x.size // inputs, outputs), x.dtype)
     block_rows, gpu = min(1 << (rows - 1).bit_length(), _VECTOR_ROWS), cuda_runtime.current_gpu()
-    vector_function(gpu, x.dtype, weights.activation, block_rows, inputs, kind, has_residual)(
+    vector_function(gpu, x.dtype, weights.activation, block_rows, inputs, weights.vector_threads, kind, has_residual)(
         ceil_div(rows, block_rows) * outputs // GROUP,
         norm=argument,
         weight=weights.matrix.data.ptr,

@@ -83,7 +83,7 @@ class GpuLinear:
 
     def after_norm(self, x: Array, residual: Array | None, norm: NormWeights) -> tuple[Array, Array]:
         x = staging.contiguous(x, x.dtype)
-        if _is_step(x) and on_gpu.fuses_norm(x, self._weights):
+        if _is_step(x) and on_gpu.fuses_norm(x, norm, self._weights):
             out, total = on_gpu.apply_after_norm(x, residual, norm, self._weights)
             return self._shaped(out, x), total
         normalised, total = gpu_norm.apply(x, residual, norm)
