@@ -105,17 +105,18 @@ class TensorCores(_Summarise):
     uses_wgmma: bool
 
     def tiles(self, problem: Problem) -> Tiles:
-        # A warp keeps 64 registers of queries. A variant's code is repeated for each tile, and needs registers too.
-        # The bits of `key_mass` follow these tiles, so with `deterministic` the padding may not choose them.
-        has_room = problem.dim <= 64 and problem.has_plain_main_loop and not problem.deterministic
-        warp_tiles = 4 if has_room else 2 if problem.dim <= 128 else 1
-        block_heads = 1
+        warp_tiles, block_heads = 2 if problem.dim <= 128 else 1, 1  # a warp keeps up to 64 registers of queries
+        block_kv = 64 if problem.dim <= 256 else 32
         if problem.index_block:
             warp_tiles = max(1, tiling.fitted(problem, 16 * _WARPS * warp_tiles) // (16 * _WARPS))
-        elif (problem.few_queries or problem.q_len <= 64) and not problem.deterministic:
-            warp_tiles = 1 if problem.few_queries else min(warp_tiles, 2)
-            block_heads = min(_WARPS if problem.few_queries else warp_tiles, 1 << (problem.group - 1).bit_length())
-        return Tiles(warp_tiles, block_heads, 64 if problem.dim <= 128 else 32, 3 if problem.dim <= 256 else 1)
+        elif problem.deterministic:
+            pass  # the bits follow the tiles, so neither the lengths nor the padding may choose those
+        elif problem.q_len <= 64:
+            warp_tiles = 1 if problem.few_queries else warp_tiles
+            block_heads = min(_WARPS, 1 << (problem.group - 1).bit_length())
+        elif problem.dim <= 64 and problem.has_plain_main_loop:
+            block_kv = 128
+        return Tiles(warp_tiles, block_heads, block_kv, 3 if problem.dim <= 256 else 1)
 
     def pass_function(self, problem: Problem, gpu: Gpu, alignment: Alignment, finds_key_mass: bool) -> Function:
         tiles = self.tiles(problem)

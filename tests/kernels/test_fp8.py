@@ -114,7 +114,7 @@ def test_outliers(hopper):
 def test_small_weights_survive_beside_a_sink(hopper):
     """The result comes from keys whose weights are 2^-20 of the largest, which e4m3 alone could not hold."""
     q, k, v = SHAPE.random_inputs(BF16)
-    q[..., 0], k[..., 0], k[:, :, 0, 0], v[:, :, :128] = 8, 0, 14, 0
+    q[..., 0], k[..., 0], k[:, :, 0, 0], v[:, :, :160] = 8, 0, 14, 0  # all of the sink's block
     out, _ = run(FP8, q, k, v)
     truth = attnkit.reference.attention(q, k, v)
     assert np.median(np.linalg.norm(out - truth, axis=-1) / np.linalg.norm(truth, axis=-1)) < 0.15
@@ -173,8 +173,8 @@ def test_a_prompt_from_a_cache(hopper, quantized):
     q, k, v = on("gpu", *SHAPE.random_inputs(BF16))
     cache = attnkit.KVCache(1, 1, 64, max_length=512, dtype=BF16, device="gpu", quantized=quantized)
     cache.append(k, v)
-    out = host(cache.attend(q, stage=FP8))
-    assert_same_bits(out[0], run(FP8, q[0], *cache.read(0), causal=True)[0])
+    out = host(cache.attend(q, stage=FP8, deterministic=True))
+    assert_same_bits(out[0], run(FP8, q[0], *cache.read(0), causal=True, deterministic=True)[0])
 
 
 @pytest.mark.parametrize("layer", [0, 3, 7])

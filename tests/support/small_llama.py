@@ -24,7 +24,7 @@ SAVED = {
     "tie_word_embeddings": True,
 }
 CONFIG = Llama.from_saved(SAVED)
-WEIGHTS = {name: x**9 if "norm" in name else 7 * x for name, x in CONFIG.random_weights(1).items()}
+WEIGHTS = {name: x**9 if "norm" in name else 5 * x for name, x in CONFIG.random_weights(1).items()}
 IDS = np.random.default_rng(0).integers(0, 101, (2, 23))
 
 
