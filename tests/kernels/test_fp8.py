@@ -173,8 +173,15 @@ def test_a_prompt_from_a_cache(hopper, quantized):
     q, k, v = on("gpu", *SHAPE.random_inputs(BF16))
     cache = attnkit.KVCache(1, 1, 64, max_length=512, dtype=BF16, device="gpu", quantized=quantized)
     cache.append(k, v)
-    out = host(cache.attend(q, stage=FP8, deterministic=True))
-    assert_same_bits(out[0], run(FP8, q[0], *cache.read(0), causal=True, deterministic=True)[0])
+    out = host(cache.attend(q, stage=FP8))
+    assert_same_bits(out[0], run(FP8, q[0], *cache.read(0), causal=True, kv_lengths=[300])[0])
+
+
+def test_with_deterministic_a_sequence_has_the_same_bits_in_any_batch(hopper):
+    q, k, v = SHAPE._replace(batch=2).random_inputs(BF16)
+    padded, _ = run(FP8, q, k, v, q_lengths=[130, 70], kv_lengths=[300, 200], deterministic=True)
+    alone, _ = run(FP8, q[1:, :, :70], k[1:, :, :200], v[1:, :, :200], deterministic=True)
+    assert_same_bits(padded[1:, :, :70], alone)
 
 
 @pytest.mark.parametrize("layer", [0, 3, 7])
