@@ -135,7 +135,9 @@ class PackedCall:
         out, lse = call.new_out() if out is None else check_out(out, call), call.new_rows() if return_lse else None
         blocks = ceil_div(layout.count * layout.heads, _THREADS // WARP)
         make_pieces(blocks, layout=layout, packed=self._arrays, q=tensor(operands.q), of_sequences=_pages(operands))
-        plan.forward(self._problem, self._operands)
+        # A model's layers share this call, and each has its own pools.
+        pools = {name: getattr(operands, name) for name in ("k", "v", "k_scales", "v_scales")}
+        plan.forward(self._problem, replace(self._operands, **pools))
 
         merged = arrays.empty(call.problem.gpu_id, out.shape, out.dtype) if arrays.is_misaligned(out) else out
         results = {"out": tensor(four_axes(merged, call.layout)), "lse": pointer(lse)}

@@ -102,7 +102,7 @@ class Decode(GpuKernel):
 
     def launch(self, functions: list[Function], grid: Any, arguments: Arguments, backward: Any) -> None:
         (*planning, decode, merge), (problem, blocks, plan, shares_bytes, scratch_bytes, merging) = functions, grid
-        earlier = _scratch_of_plans.get({})
+        earlier = {} if problem.variant else _scratch_of_plans.get({})  # the splits follow a mask, too
         plan.is_reused = decode in earlier
         scratch = earlier[decode] = earlier[decode] if plan.is_reused else launch.scratch(scratch_bytes, np.uint8)
         plan.shares, plan.partials = scratch.data.ptr, scratch.data.ptr + shares_bytes

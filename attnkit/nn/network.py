@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,7 @@ class Network:
     def with_layers(self, changed: Callable[[int, Any, str], Any]) -> "Network":
         """A copy with `changed(index, layer, part)` in place of each layer of its blocks."""
         network = copy.copy(self)
-        network.blocks = [block._with(lambda *layer, i=i: changed(i, *layer)) for i, block in enumerate(self.blocks)]  # type: ignore[misc]
+        network.blocks = [block._with(partial(changed, i)) for i, block in enumerate(self.blocks)]
         return network
 
     def with_choices(self, changed: Callable[[Choices], Choices]) -> "Network":

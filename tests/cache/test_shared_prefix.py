@@ -4,10 +4,12 @@ import copy
 
 import numpy as np
 import pytest
+from support import small_llama, small_model
 from support.forks import KV_HEADS, assert_attends_to_what_it_holds, forked_cache
 from support.inputs import host, on
 from support.params import BF16, F16, F32, F64
 
+from attnkit import nn
 from attnkit.cache import shared_prefix
 
 pytestmark = pytest.mark.gpu
@@ -96,3 +98,13 @@ def test_the_layout_and_out(calls):
 def test_other_calls_read_each_fork_apart(calls, options):
     assert_attends_to_what_it_holds(*forked_cache(F16, "gpu"), **options)
     assert not calls
+
+
+@pytest.mark.parametrize("small", [small_model, small_llama], ids=["gpt2", "llama"])
+def test_each_layer_of_a_model_reads_its_own_prefix(calls, small):
+    model, ids = nn.Transformer(small.CONFIG, small.WEIGHTS, device="gpu"), small.IDS.copy()
+    cache, ids[1, :-1] = model.new_cache(2, 30), ids[0, :-1]
+    model(ids[:1, :-1], cache, sequences=[0])
+    cache.fork(0, 1)
+    small_model.assert_near(model(ids[:, -1:], cache), small.reference(ids)[0][:, -1:])
+    assert calls[0] == [(0, 1)]
