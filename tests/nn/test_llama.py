@@ -1,5 +1,6 @@
 """The Llama family against a float64 reference. tests/interop/test_checkpoints_of_transformers.py has each member."""
 
+import contextlib
 import copy
 import json
 import tracemalloc
@@ -11,7 +12,7 @@ import scipy
 from safetensors.numpy import save_file
 from support.asserts import assert_same_bits
 from support.inputs import host, on
-from support.params import BF16, F16, F32, F64, both_devices
+from support.params import BF16, F16, F32, F64, both_devices, needs_nvrtc
 from support.small_llama import CONFIG, IDS, SAVED, WEIGHTS, reference, rounded
 from support.small_model import assert_near
 
@@ -38,6 +39,34 @@ def test_logits_at_once_and_through_a_cache(device, dtype, plain):
     assert_near(np.concatenate([host(model(part, cache)) for part in np.split(IDS, [18, 19, 20], 1)], 1), logits, dtype)
     for found, wanted in zip(model.qkv(IDS, 1), qkv, strict=True):
         assert_near(found, wanted, dtype)
+
+
+@pytest.mark.parametrize(
+    "where",
+    [
+        "cpu",
+        pytest.param("gpu", marks=pytest.mark.gpu),
+        pytest.param("emulator", marks=[needs_nvrtc, pytest.mark.slow]),
+    ],
+)
+@pytest.mark.parametrize(
+    "config",
+    [
+        nn.Config(vocab_size=101, width=50, layers=2, heads=2),
+        Llama.from_saved(
+            SAVED | {"hidden_size": 21, "head_dim": 10, "num_key_value_heads": 1, "num_attention_heads": 3}
+        ),
+    ],
+    ids=["gpt2", "llama"],
+)
+def test_widths_that_the_gpu_must_pad(where, config):
+    weights = {name: x if x.ndim == 1 else 5 * x for name, x in config.random_weights(0, F16).items()}
+    wanted = nn.Transformer(config, weights, dtype=F64).using(plain=True)(IDS)
+    with lab.emulator() if where == "emulator" else contextlib.nullcontext():
+        model = nn.Transformer(config, weights, device="cpu" if where == "cpu" else "gpu", dtype=F16)
+        cache = model.new_cache(2, 23)
+        assert_near(np.concatenate([host(model(part, cache)) for part in np.split(IDS, [22], 1)], 1), wanted, F16)
+        assert_near(model.using(plain="layer_norm")(IDS), wanted, F16)
 
 
 def test_a_layer_alone_takes_its_positions_from_a_kv_cache(model):

@@ -66,5 +66,5 @@ class Projecting(Layer):
     _first: Linear
 
     def _finish(self, projected: Array, *arguments: Any) -> Array:
-        """The rest of the layer, whose result is laid out but not rounded."""
+        """The rest of the layer, whose result is not rounded."""
         raise NotImplementedError

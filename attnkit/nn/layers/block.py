@@ -67,7 +67,8 @@ def _after_norm(
     else:
         normalised, total = normalise(like, norm, x, residual)
         projected = layer._first(normalised, layer._plain)
-    return layer._finish(projected, *cache), total
+    out = layer._finish(projected, *cache)
+    return out if out.flags.c_contiguous else like._laid_out(out), total  # a GPU pads its rows
 
 
 def _is_ours(layer: Any, like: Layer) -> bool:

@@ -9,7 +9,6 @@ from attnkit.cpu import kernel_module
 from attnkit.device import cuda_runtime, launch
 from attnkit.device.arrays import Array
 from attnkit.device.formats import acc_dtype
-from attnkit.gpu.abi import staging
 from attnkit.gpu.layers import linear as on_gpu
 from attnkit.gpu.layers import norm as gpu_norm
 from attnkit.nn.layers import plain
@@ -82,7 +81,6 @@ class GpuLinear:
         return self._shaped(out, x)
 
     def after_norm(self, x: Array, residual: Array | None, norm: NormWeights) -> tuple[Array, Array]:
-        x = staging.contiguous(x, x.dtype)
         if _is_step(x) and on_gpu.fuses_norm(x, norm, self._weights):
             out, total = on_gpu.apply_after_norm(x, residual, norm, self._weights)
             return self._shaped(out, x), total
