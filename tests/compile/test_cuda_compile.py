@@ -159,7 +159,7 @@ def in_pages(dtype, dim, page_size=16, **options):
 def test_decoding_and_appending_compile_and_fit(capability, dtype, dim, quantized):
     gpu, traced = compilable(capability), replace(in_pages(dtype, dim, window=(9, 0)), quantized=quantized)
     kernel = decode.Mma() if capability >= 80 and dtype in (F16, BF16) else decode.Simt()
-    appending = [each.program for each in cache.functions(gpu, dtype, traced.stored_dtype)]
+    appending = cache.function(gpu, "allocate").program, cache.write_function(gpu, dtype, traced.stored_dtype).program
     assert_all_compile_and_fit(gpu, *kernel.programs(traced, gpu), *appending)
 
 
