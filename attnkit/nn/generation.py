@@ -141,6 +141,8 @@ def generate(network: Network, request: Request, steps_at_once: int) -> Iterator
     """The new tokens, a few steps at a time, as (batch, steps). A sequence has -1 after its first stop token."""
     is_ragged, is_stopped = bool(np.ptp(request.lengths)), np.zeros((len(request.prompts), 1), bool)
     use_cache = request.use_cache and all(choices.support_cache(is_ragged) for choices in network.choices())
+    if is_ragged and len(network.choices()) < len(network.blocks):  # a user's own layer cannot take packed prompts
+        use_cache = False
     with (_with_cache if use_cache else _without_cache)(network, request) as (state, run):
         for start in range(0, request.new_tokens, steps_at_once):
             end = min(start + steps_at_once, request.new_tokens)

@@ -131,9 +131,14 @@ def test_a_users_attention_layer_gets_its_part_of_the_cache(model):
         return np.concatenate([out.reshape(*x.shape[:2], 32), x[..., 32:]], -1)
 
     model.blocks[0].attention = attention
-    for prompts in (IDS, [IDS[0], IDS[1, :4]]):
-        cached, uncached = ([x.tolist() for x in model.generate(prompts, 6, use_cache=each)] for each in (True, False))
-        assert cached == uncached
+    assert model.generate(IDS, 6).tolist() == model.generate(IDS, 6, use_cache=False).tolist()
+
+
+def test_a_wrapped_layer_keeps_prompts_of_different_lengths_apart(model):
+    prompts, plain = [IDS[0], IDS[1, :4]], model.using(plain=True).blocks[0].attention
+    wanted = [x.tolist() for x in model.generate(prompts, 6)]
+    model.blocks[0].attention = lambda *arguments: plain(*arguments)
+    assert [x.tolist() for x in model.generate(prompts, 6)] == wanted
 
 
 @pytest.mark.parametrize(("context", "stride"), [(None, None), (45, 45), (10, None), (10, 3), (7, 1), (1, 1), (44, 44)])
