@@ -143,10 +143,10 @@ class BlockManager(NamedTuple):
         if start and count < (limits.window or 0):
             raise ValueError(f"sequence {sequence} must keep a whole window of {limits.window} tokens, got {count}")
         whole, end = int(is_moved.argmax()) // limits.page_size, ceil_div(count, limits.page_size)
-        sources = self._slots(sequence, kept[:, whole * limits.page_size :], limits)
+        sources = self.slots(sequence, kept[:, whole * limits.page_size :], limits)
         self._release(self.pages_of(sequence, limits)[whole:], wanted=end - whole)
         self.table[sequence, whole:end], self.lengths[sequence] = self._take(end - whole), count
-        return Moves(sources, self._slots(sequence, np.arange(whole * limits.page_size, count)[None], limits))
+        return Moves(sources, self.slots(sequence, np.arange(whole * limits.page_size, count)[None], limits))
 
     def fork(self, source: int, target: int, limits: Limits) -> Moves | None:
         if end := self.starts[target] + self.lengths[target]:
@@ -177,13 +177,14 @@ class BlockManager(NamedTuple):
         self.ref_counts[pages] = 1
         return pages
 
-    def _slots(self, sequence: int, tokens: np.ndarray, limits: Limits) -> np.ndarray:
+    def slots(self, sequence: int | np.ndarray, tokens: np.ndarray, limits: Limits) -> np.ndarray:
+        """Where those tokens lie, counted as in `Moves`."""
         entries, rows = np.divmod(tokens, limits.page_size)
         return self.table[sequence, entries].astype(np.int64) * limits.page_size + rows
 
     def _own_copy(self, sequence: int, entry: int, rows: int, limits: Limits) -> Moves:
         """Replaces a shared page by a new one, which is to get its first rows."""
         tokens = entry * limits.page_size + np.arange(rows)[None]
-        sources = self._slots(sequence, tokens, limits)
+        sources = self.slots(sequence, tokens, limits)
         self.table[sequence, entry] = self._take(1)[0]
-        return Moves(sources, self._slots(sequence, tokens, limits))
+        return Moves(sources, self.slots(sequence, tokens, limits))

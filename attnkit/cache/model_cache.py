@@ -13,7 +13,6 @@ from attnkit.cache.pool import Pool
 from attnkit.cache.store import GpuStore
 from attnkit.cache.tokens import Batch, Tokens, check_like_cache, check_tokens
 from attnkit.core.checks import check_integer
-from attnkit.core.stage import Stage
 from attnkit.device import cuda_runtime
 from attnkit.device.arrays import Array
 
@@ -72,10 +71,10 @@ class LayerCache(KVCache):
         """`append`, with no checks."""
         self._store.write_reserved(self.pools, self.step.targets, Tokens([k, v], self.step.batch), self.step.slots)
 
-    def attend(self, q: Array, *, stage: str | Stage | None = None, **options: Any) -> Any:  # type: ignore[override]
+    def attend(self, q: Array, **options: Any) -> Any:  # type: ignore[override]
         if (cu_seqlens := self.step.batch.cu_seqlens) is None:
-            return super().attend(q, sequences=self.step.targets, stage=stage, **options)
-        return super().attend(q[0], cu_seqlens_q=cu_seqlens, stage=stage, **options)[None]
+            return super().attend(q, sequences=self.step.targets, **options)
+        return super().attend(q[0], cu_seqlens_q=cu_seqlens, **options)[None]
 
     def _read_together(self, sequences: Chosen) -> list[Array]:
         targets = self.step.targets if sequences is ALL else None  # all of the step's

@@ -100,8 +100,7 @@ class HostStore:
             save(manager.lengths, change.targets)
         manager.allocate(change, self.limits)
         index = manager.lengths[sequence] - counts[entry] + token
-        column, row = np.divmod(index, self.limits.page_size)
-        return manager.starts[sequence] + index, manager.table[sequence, column] * np.int64(self.limits.page_size) + row
+        return manager.starts[sequence] + index, manager.slots(sequence, index, self.limits)
 
 
 def _each_token(batch: Batch) -> tuple[np.ndarray, np.ndarray]:

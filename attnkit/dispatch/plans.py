@@ -68,7 +68,7 @@ class Plan:
         if resources:
             with launch.using(*resources):
                 return self.forward(problem, operands)
-        checked = invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
+        checked = _checked_on_gpu(problem, operands)
         if problem.is_empty:
             _attend_to_nothing(problem, operands)
         else:
@@ -104,7 +104,7 @@ class Plan:
 
     def jvp(self, problem: Problem, operands: Operands, tangents: Tangents) -> None:
         """Fills `out`, any `lse`, and their tangents, likewise."""
-        checked = invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
+        checked = _checked_on_gpu(problem, operands)
         if problem.is_empty:
             _attend_to_nothing(problem, operands)
             for tangent in (tangents.out, *([] if tangents.lse is None else [tangents.lse])):
@@ -116,7 +116,7 @@ class Plan:
 
     def stats(self, problem: Problem, operands: Operands, stats: StatsOperands) -> None:
         """Fills `lse` and the other statistics, likewise."""
-        checked = invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
+        checked = _checked_on_gpu(problem, operands)
         if problem.is_empty:
             _fill_lse_of_nothing(problem, operands)
             for array, value in ((stats.row_max, -np.inf), (stats.entropy, 0), (stats.key_mass, 0)):
@@ -150,6 +150,11 @@ def _all_decoded(problem: Problem) -> Problem:
 
 def _the_rest(problem: Problem) -> Problem:
     return replace(problem, skips_decoded=True)
+
+
+def _checked_on_gpu(problem: Problem, operands: Operands) -> invalid.Checked | None:
+    """Queues the check of the values that the host has not seen, if there are any."""
+    return invalid.check(problem, operands) if problem.unchecked and problem.rows and problem.sequences else None
 
 
 def _attend_to_nothing(problem: Problem, operands: Operands) -> None:

@@ -45,7 +45,7 @@ class _Workspace:
         self.is_captured, self.is_kept = _is_capturable(network), _may_keep_graphs(network)
         self.state = _new_state(network, batch, max_length, params)
         self.cache = Cache(network.cache_layout(), batch, max_length)
-        self.graphs: dict[int, launch.Graph] = {}  # by the packed tokens that they take; a step's is under 0
+        self.graphs: dict[int, launch.Graph] = {}  # by the packed tokens that they take; decoding's key is 0
         # The inputs of the prompts' graphs: cu_seqlens, and then the tokens.
         self.inputs = arrays.library(network.device).zeros(batch + 1 + _MAX_PADDED_TOKENS, np.int64)
 

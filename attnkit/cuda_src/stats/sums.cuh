@@ -54,7 +54,7 @@ struct Stats {
     item.kv_begin = split * keys, item.kv_end = min(item.kv_end, item.kv_begin + keys);
   }
 
-  // The two ends of a row's sums, which an aligned group of `Threads` threads shares.
+  // A row's sums are stored for each split, and later merged. In both, an aligned group of `Threads` shares the row.
   template <int Threads>
   INLINE void store_partial(const Params& p, const WorkItem& item, int query, int split, RowSums sums,
                             Sum scale) const {

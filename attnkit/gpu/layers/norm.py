@@ -36,8 +36,8 @@ def argument(x: Array, residual: Array | None, weights: NormWeights) -> tuple[An
     return Norm(**{name: pointer(array) for name, array in arrays.items()}, eps=weights.eps), total
 
 
-def kind(weights: NormWeights | None) -> str:
-    return "NO_NORM" if weights is None else "RMS_NORM" if weights.bias is None else "LAYER_NORM"
+def kind(weights: NormWeights) -> str:
+    return "RMS_NORM" if weights.bias is None else "LAYER_NORM"
 
 
 def macros(dtype: np.dtype, width: int, kind: str, has_residual: bool) -> dict[str, Any]:

@@ -46,7 +46,7 @@ class Choices:
 
     @property
     def are_capturable(self) -> bool:
-        """Whether a CUDA graph can hold it. A mask or bias may be copied from the host, which advances `q_offset`."""
+        """Whether a CUDA graph can hold the call. A mask, a bias or a `q_offset` may need the host at each step."""
         return all(self.options.get(name) is None for name in ("mask", "bias", "q_offset"))
 
     @property

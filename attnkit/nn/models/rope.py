@@ -25,10 +25,8 @@ class Rope:
     scaling: str = "default"
     factor: float = 1.0
     original_context: float = 0
-    blended_turns: tuple[float, float] = (
-        0,
-        0,
-    )  # in that context: under the first a pair is slowed, over the second not
+    # Turns in that context: a pair with fewer than the first is slowed, and one with more than the second is not.
+    blended_turns: tuple[float, float] = (0, 0)
     whole_indices: bool = True  # for yarn: the blend starts and ends at a whole pair
     scale: float = 1.0  # of q and of k
 
