@@ -1,0 +1,134 @@
+"""Mark an exercise. CUDA always runs in the emulator, since that sees races and counts what a GPU would hide."""
+
+import functools
+import html
+import shutil
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import attnkit
+from attnkit import lab
+from attnkit.verify import accuracy
+from course.excerpts import KERNELS, boxed, with_code
+from course.exercises import answer, completed
+
+_COUNTS = {
+    "global_requests": "requests to global memory",
+    "global_bytes": "bytes of global memory",
+    "sectors": "sectors",
+    "shared_requests": "requests to shared memory",
+    "bank_conflicts": "bank conflicts",
+    "barriers": "barriers",
+    "tensor_instructions": "tensor-core instructions",
+    "flops": "FLOPs",
+}
+
+
+class Sizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    q_len: int
+    kv_len: int
+    causal: bool = False
+    scale: float | None = None  # of the scores
+
+
+class Marks:
+    """A checklist. It is true if every check has passed."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.checks = name, list[tuple[bool, str, str]]()
+        self.counts: lab.Counts | None = None  # of a kernel, by line
+
+    def check(self, passed: Any, text: str, details: str = "") -> "Marks":
+        """Adds a line. `details` are shown under it if it has failed."""
+        self.checks.append((bool(passed), text, "" if passed else details))
+        return self
+
+    def __bool__(self) -> bool:
+        return bool(self.checks) and all(passed for passed, _, _ in self.checks)
+
+    def _verdict(self) -> str:
+        right = sum(passed for passed, _, _ in self.checks)
+        return f"{self.name} {'passes' if self else 'FAILS'}: {right} of {len(self.checks)} checks"
+
+    def __repr__(self) -> str:
+        lines = [f"[{'ok' if passed else 'NO'}] {text}\n{details}".rstrip() for passed, text, details in self.checks]
+        return "\n".join([self._verdict(), *lines])
+
+    def _repr_html_(self) -> str:
+        rows = [
+            f"<div>{'&#x2714;' if passed else '&#x2718;'} {with_code(text)}</div>"
+            + (boxed([html.escape(details)]) if details else "")
+            for passed, text, details in self.checks
+        ]
+        style = f"padding:4px 10px;border-left:5px solid {'#2e8b57' if self else '#c0392b'}"
+        return f'<div style="{style}"><b>{html.escape(self._verdict())}</b>{"".join(rows)}</div>'
+
+
+def mark(
+    file: str, code: str, *, at_most: Sequence[str] = (), exactly: Sequence[str] = (), sizes: Sequence[Sizes] = ()
+) -> Marks:
+    """Runs a kernel of notebooks/kernels with `code` in its gap, and checks for races, the result and some counts.
+
+    `at_most` and `exactly` name fields of `lab.Count`. They are held against those of our own answer, on the first of
+    the `sizes`. By default those follow from the kernel's declarations.
+    """
+    marks = Marks(file)
+    try:
+        runs = _run(file, code, tuple(sizes))
+    except attnkit.CompileError as error:
+        return marks.check(False, "It does not compile.", str(error))
+    except (attnkit.KernelError, attnkit.UnsupportedError) as error:
+        return marks.check(False, "The emulator stopped it.", str(error))
+    marks.counts = runs[0].counts
+    marks.check(True, "No race, deadlock or stray access.")
+    if wrong := next((run for run in runs if not run.verdict.passed), None):
+        error = f"It is off by {wrong.verdict.error:.2g}, and rounding explains {wrong.verdict.allowed:.2g}."
+        return marks.check(False, f"The result is wrong. {error}", f"on {wrong.sizes}")
+    marks.check(True, "The result is right.")
+    for name in (*at_most, *exactly):
+        ours = _run(file, answer(file), tuple(sizes))[0].counts
+        found, wanted = getattr(marks.counts.total, name), getattr(ours.total, name)
+        goal = f"{wanted:,}" if name in exactly or not wanted else f"at most {wanted:,}"
+        passed = found == wanted if name in exactly else found <= wanted
+        marks.check(passed, f"{found:,} {_COUNTS[name]}. The goal is {goal}.")
+    return marks
+
+
+class _Run(NamedTuple):
+    sizes: Sizes
+    verdict: accuracy.Verdict
+    counts: lab.Counts
+
+
+@functools.lru_cache(64)
+def _run(file: str, code: str, sizes: tuple[Sizes, ...]) -> list[_Run]:
+    with tempfile.TemporaryDirectory() as folder:
+        for header in KERNELS.glob("*.cuh"):
+            shutil.copy(header, folder)
+        (path := Path(folder, file)).write_text(completed(file, code), "utf-8")
+        stage = lab.kernel(path)
+        return [_run_once(stage, each) for each in sizes or _usual_sizes(stage)]
+
+
+def _usual_sizes(stage: Any) -> list[Sizes]:
+    """Several tiles each way. Then few, with scores so large that `exp` overflows unless the maximum is right."""
+    (q_step, kv_step), without = stage.length_steps, stage.declared.without
+    many, few = ((2 * q_step, 4 * kv_step), (q_step, kv_step)) if stage.declared.whole_tiles else ((128, 128), (37, 75))
+    sizes = [Sizes(1, 1, *many), Sizes(2, 2 if "grouped_heads" in without else 1, *few, scale=4.0)]
+    return sizes if "causal" in without else [*sizes, Sizes(1, 1, *many, causal=True), Sizes(1, 1, *few, causal=True)]
+
+
+def _run_once(stage: Any, sizes: Sizes) -> _Run:
+    dtype, dim, generator = stage.declared.dtypes[0], (*stage.declared.dims, 64)[0], np.random.default_rng(0)
+    shapes = (sizes.heads, sizes.q_len), (sizes.kv_heads, sizes.kv_len), (sizes.kv_heads, sizes.kv_len)
+    q, k, v = (generator.standard_normal((1, *shape, dim)).astype(dtype) for shape in shapes)
+    options: dict[str, Any] = {"causal": sizes.causal, "scale": sizes.scale}
+    with lab.emulator(count=True) as gpu:
+        out = attnkit.attention(q, k, v, stage=stage, **options)
+        return _Run(sizes, accuracy.expect(q, k, v, **options)[0].judge(out), gpu.counts)
