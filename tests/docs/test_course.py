@@ -1,17 +1,15 @@
 """The course's notebooks, run by Jupyter at small sizes, with each exercise as it is set and then as it is solved."""
 
 import re
-import runpy
-from pathlib import Path
 
 import nbformat
 import pytest
 from nbclient import NotebookClient
+from support.course import FOLDER, course
 
 import attnkit
 
 pytestmark = pytest.mark.slow
-FOLDER = Path(__file__).parents[2] / "notebooks"
 NOTEBOOKS = sorted(FOLDER.glob("[0-9]*.ipynb"))
 SMALL = """
 import numpy
@@ -48,21 +46,26 @@ def test_a_notebook_runs_and_its_exercises_fail_until_they_are_solved(path, monk
     monkeypatch.delenv("COURSE_SAVES", raising=False)
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     notebook, code = nbformat.read(path, 4), nbformat.v4.new_code_cell
-    has_hopper, lesson = "gpu.hopper" in [stage.name for stage in attnkit.stages()], notebook.cells
+    lesson = notebook.cells
     assert not text_of(lesson), "stored outputs would go stale"
     marks = [cell for cell in lesson if "mark" in cell.metadata.get("tags", ())]
-    again = [code(cell.source) for cell in marks if has_hopper or "on_gpu" not in cell.source]
-    notebook.cells = [code(SMALL), *lesson, code("%run -i solutions.py"), *again]
+    again = [code(cell.source) for cell in marks]
+    notebook.cells = [code(SMALL), *lesson, code(f"%run -i solutions/lesson_{path.name[:2]}.py"), *again]
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": FOLDER}}).execute()
 
-    assert {" FAILS: " in text_of([cell]) for cell in marks} == {True}
-    assert {" passes: " in text_of([cell]) for cell in again} == {True}
-    assert "monospace" in text_of(again), "Jupyter gives a bare <pre> the text's font"
+    assert marks
+    for as_set, as_solved in zip(marks, again, strict=True):
+        assert " FAILS: " in text_of([as_set]), as_set.source
+        assert " passes: " in text_of([as_solved]), as_set.source
+        assert " FAILS: " not in text_of([as_solved]), as_set.source
+    assert "monospace" in text_of(lesson), "Jupyter gives a bare <pre> the text's font"
     assert "WRONG" not in text_of(lesson)
     assert any("image/png" in x.get("data", ()) for cell in lesson for x in cell.get("outputs", ()))
+    can_run = {stage.name for stage in attnkit.stages()}
     for cell in lesson:
-        if "on_gpu(" in cell.source and "needs=" in cell.source and "gpu.hopper" in cell.source:
-            assert ("Saved on an H100" in text_of([cell])) != has_hopper
+        if cell.cell_type == "code" and "on_gpu(" in cell.source:
+            needs = set(re.findall(r'needs="(gpu\.\w+)"', cell.source) or ["gpu.naive"])
+            assert ("Saved on an NVIDIA " in text_of([cell])) != (needs <= can_run), cell.source
 
 
 def test_the_links_of_the_notebooks_and_the_docs_lead_to_files():
@@ -80,9 +83,9 @@ def test_the_links_of_the_notebooks_and_the_docs_lead_to_files():
     ],
 )
 def test_a_piece_of_source_is_a_whole_block(tmp_path, name, text, start, wanted):
-    source = runpy.run_path(str(FOLDER / "course.py"))["source"]
     (file := tmp_path / name).write_text(text)
-    piece = source(file, start)
-    assert (piece.first_line, len(piece.lines)) == wanted
+    first, count = wanted
+    lines = text.splitlines()[first - 1 :][:count]
+    assert [line.strip() for line in course.source(file, start).lines] == [line.strip() for line in lines]
     with pytest.raises(ValueError, match="stands 0 times"):
-        source(file, "renamed")
+        course.source(file, "renamed")
