@@ -1,6 +1,7 @@
 """The benchmark's flags, as a request to the planner."""
 
 import argparse
+import dataclasses
 import functools
 import re
 from collections.abc import Iterable
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from attnkit.bench.flags import OPTION_FLAGS, SHAPE_FLAGS, refuse
+from attnkit.core.kernel import Op
 from attnkit.dispatch import registry
 from attnkit.lab import planning
 from attnkit.lab.timing import implementations, rivals
@@ -25,15 +27,22 @@ def plan(flags: argparse.Namespace) -> Sweep:
     if of_grid and flags.device not in (None, "all", of_grid):
         raise ValueError(f"--grid {flags.grid} does not run on --device {flags.device}")
     devices = planning.choose_devices(of_grid or flags.device, impls)
-    names = [] if impls else _default_names(devices, flags.grid or flags.decode or flags.jvp or flags.stats)
+    on_top_stages = not impls and (flags.grid or flags.decode or flags.jvp or flags.stats)
+    names = [] if impls or on_top_stages else _every_name(devices)
     if flags.grid == "fp8" and not impls:
         names.append("gpu.fp8")
     if flags.rivals is not None:
         names += flags.rivals or [name for name, device in rivals.DEVICES.items() if device in devices]
     impls += [implementations.named(name, flags.threads) for name in names]
-    if flags.decode and "cpu" in devices:
-        impls.insert(0, implementations.reader(flags.threads))
-    return planning.plan(request(flags), impls, devices, flags.threads, flags.num_runs or 5, time_limit)
+    sweep = planning.plan(request(flags), impls, devices, flags.threads, flags.num_runs or 5, time_limit)
+    first = [implementations.reader(flags.threads)] if flags.decode and "cpu" in devices else []
+    if on_top_stages:
+        first += implementations.top_stages(sweep.workloads, op(flags), flags.threads)
+    return dataclasses.replace(sweep, implementations=first + sweep.implementations)
+
+
+def op(flags: argparse.Namespace) -> Op:
+    return "jvp" if flags.jvp else "stats" if flags.stats else "backward" if flags.backward else "forward"
 
 
 def named_stages(flags: argparse.Namespace) -> list[implementations.Implementation]:
@@ -49,9 +58,7 @@ def given_sizes(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, An
     return {name: getattr(flags, name) for name in names if getattr(flags, name)}
 
 
-def _default_names(devices: list[str], only_the_top: bool) -> list[str]:
-    if only_the_top:
-        return [registry.top(device).name for device in devices]
+def _every_name(devices: list[str]) -> list[str]:
     stages = [name for name, stage in registry.LADDER.items() if stage.device in devices]
     return [name for name, device in implementations.BASELINES.items() if device in devices] + stages
 

@@ -13,7 +13,6 @@ from attnkit.api import attention
 from attnkit.bench import from_flags
 from attnkit.cpu.stages import CpuParallel
 from attnkit.device.arrays import Array
-from attnkit.dispatch import registry
 from attnkit.lab import planning
 from attnkit.lab.planning import Sizes
 from attnkit.lab.timing import implementations, meters
@@ -48,7 +47,9 @@ def plan(flags: argparse.Namespace) -> Iterator[Sweep]:
             impls += [_on_dask(f"dask:workers={x}", "cpu", flags.chunk, clients[x]) for x in counts]
             impls += [implementations.from_stage(CpuParallel(threads=x)) for x in sorted({min(2, cores), counts[-1]})]
         if "gpu" in devices:
-            impls += [implementations.from_stage(registry.top("gpu")), _on_dask("dask", "gpu", flags.chunk)]
+            on_gpu = [workload for workload in sweep.workloads if workload.device == "gpu"]
+            impls += implementations.top_stages(on_gpu, from_flags.op(flags), None)
+            impls.append(_on_dask("dask", "gpu", flags.chunk))
         yield dataclasses.replace(sweep, implementations=impls)
 
 

@@ -7,7 +7,7 @@ from attnkit.cpu.stages import CpuNaive
 from attnkit.device import cuda_runtime
 from attnkit.device.arrays import to_numpy
 from attnkit.gpu.stages import GpuFp8, GpuNaive, GpuTiled
-from attnkit.lab.timing.implementations import Implementation
+from attnkit.lab.timing.implementations import BASELINE_SCORE_ARRAYS, Implementation
 from attnkit.lab.workloads.specs import Task
 from attnkit.reference import pairs, sequence_groups
 from attnkit.utils.sizes import ceil_div
@@ -66,9 +66,10 @@ def excess_bytes(impl: Implementation, task: Task, block_q: int | None, workers:
     head_scores = problem.q_len * problem.kv_len * problem.acc_dtype.itemsize
     scores = problem.batch * problem.heads * head_scores
     if isinstance(stage, CpuNaive):  # one head at a time: written, changed in place, and read
-        return 4 * scores if head_scores > cache else 0
+        head_arrays = (problem.q_len + problem.kv_len) * (problem.dim + problem.v_dim) * problem.acc_dtype.itemsize
+        return 4 * scores if head_scores + head_arrays > cache else 0
     if impl.kind == "baseline":  # a pass to read or write for each of six steps, and two more to mask
-        return of_passes([(10 if problem.causal else 8, scores)], problem.device)
+        return (10 if problem.causal else 8) * scores if BASELINE_SCORE_ARRAYS * scores > cache else 0
     if isinstance(stage, (GpuNaive, GpuTiled)):  # likewise, but the softmax's three loops may each miss the cache
         rows_in_flight = workers * _RESIDENT_THREADS // (1 if isinstance(stage, GpuNaive) else cuda_runtime.WARP)
         misses = rows_in_flight * problem.kv_len * problem.acc_dtype.itemsize > cache

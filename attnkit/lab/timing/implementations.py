@@ -8,16 +8,19 @@ from typing import NamedTuple
 
 from attnkit.api import attention
 from attnkit.autodiff.vjp import attention_vjp
+from attnkit.core.kernel import Op
 from attnkit.core.stage import Stage
 from attnkit.cpu.stages import CpuParallel
 from attnkit.custom import loading
 from attnkit.dispatch import registry
+from attnkit.lab.results.records import grouped
 from attnkit.lab.timing import meters, rivals
 from attnkit.lab.workloads.specs import Task, Workload
 from attnkit.nn.layers import plain
 from attnkit.utils.errors import UnsupportedError
 
 BASELINES = {"numpy": "cpu", "cupy": "gpu"}
+BASELINE_SCORE_ARRAYS = 3  # alive at once: the scores, the scores less their maxima, and the weights
 _MAX_BASELINE_BYTES = {"cpu": 2**32, "gpu": 2**34}
 input_gradients = operator.attrgetter("q", "k", "v")
 
@@ -32,13 +35,15 @@ class Implementation(NamedTuple):
     stage: Stage | None = None
     threads: int | None = None  # of a rival
     runs_here: bool = True  # in this thread, where its memory and its kernels can be watched
+    dtypes: tuple[str, ...] | None = None  # if it runs only on the workloads of some
 
     @property
     def is_approximate(self) -> bool:
         return self.stage.is_approximate if self.stage else self.name in rivals.IN_8_BITS
 
     def takes(self, workload: Workload) -> bool:
-        return self.device == workload.device and (self.kind == "stage" or not workload.cached)
+        has_dtype = self.dtypes is None or workload.dtype.name in self.dtypes
+        return self.device == workload.device and has_dtype and (self.kind == "stage" or not workload.cached)
 
 
 def named(given: loading.StageLike, threads: int | None) -> Implementation:
@@ -53,6 +58,17 @@ def named(given: loading.StageLike, threads: int | None) -> Implementation:
     if isinstance(stage, CpuParallel) and stage.threads is None:
         stage = dataclasses.replace(stage, threads=threads)
     return from_stage(stage)
+
+
+def top_stages(workloads: list[Workload], op: Op, threads: int | None) -> list[Implementation]:
+    """For each device and dtype, the highest rung that takes it. Each runs only on the dtypes that it was chosen for."""
+    chosen: dict[str, tuple[str, ...]] = {}
+    for (device, dtype), alike in grouped(workloads, lambda x: (x.device, x.dtype.name)).items():
+        problems = [workload.problem() for workload in alike]
+        able = (x for x in registry.fastest_first(device) if any(not registry.refusal(x, y, op) for y in problems))
+        name = next(able, registry.top(device)).name  # if none is able, the run shows the top rung's reason
+        chosen[name] = *chosen.get(name, ()), dtype
+    return [named(name, threads)._replace(dtypes=dtypes) for name, dtypes in chosen.items()]
 
 
 def from_stage(stage: Stage) -> Implementation:
@@ -83,7 +99,8 @@ def _prepare_baseline(task: Task) -> meters.Call:
         raise UnsupportedError("it is written for plain and causal attention only")
     if problem.causal and problem.q_len > problem.kv_len:
         raise UnsupportedError("it gives NaN for a query that sees no key")
-    if (needed := 3 * problem.rows * problem.kv_len * problem.acc_dtype.itemsize) > _MAX_BASELINE_BYTES[problem.device]:
+    needed = BASELINE_SCORE_ARRAYS * problem.rows * problem.kv_len * problem.acc_dtype.itemsize
+    if needed > _MAX_BASELINE_BYTES[problem.device]:
         raise UnsupportedError(f"its scores would take {needed / 2**30:.0f} GiB")
     return partial(plain.attention, q, k, v, problem.causal)
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from attnkit.core.problem import MAX_DECODED_QUERIES
 from attnkit.cpu.stages import CpuSimd, CpuStage
+from attnkit.custom.function import Function
 from attnkit.device import cuda_compiler, cuda_runtime, launch
 from attnkit.device.formats import acc_dtype
 from attnkit.dispatch import plans
@@ -27,6 +28,8 @@ _UNIT_NAMES["wgmma_8_bit"] = "8-bit wgmma"
 def add(impl: Implementation, task: Task, call: meters.Call, result: Result) -> None:
     """Gives the result its peaks and, on a GPU, the time of each kernel that it launches through attnkit."""
     problem, traffic = task.problem, modelled_bytes(impl, task, result.least_bytes)
+    if isinstance(impl.stage, Function):  # its code is unknown, but what it allocates is at least written and read
+        traffic += costs.of_passes([(2, result.extra_bytes or 0)], problem.device)
     if problem.device == "cpu":
         found = _of_cpu(_threads(impl), problem.acc_dtype, traffic)
         result.roof = found._replace(overhead_seconds=_seconds_of_tiny_call(impl, task))

@@ -67,11 +67,15 @@ class Sweep(loop.Benchmark):
 
     def gpu_programs(self) -> set[Program]:
         """The built-in forward kernels of the plain workloads, so that they can compile side by side."""
-        stages = [x.stage for x in self.implementations if isinstance(x.stage, GpuStage) and not x.stage.is_custom]
-        problems = [x.problem() for x in self.workloads if x.device == "gpu" and x.extras == NO_EXTRAS]
+        pairs = [
+            (impl.stage, workload.problem())
+            for impl, workload in itertools.product(self.implementations, self.workloads)
+            if isinstance(impl.stage, GpuStage) and not impl.stage.is_custom
+            if impl.takes(workload) and workload.extras == NO_EXTRAS
+        ]
         return {
             program
-            for stage, problem in itertools.product(stages, problems)
+            for stage, problem in pairs
             if not problem.few_queries and isinstance(kernel := stage.kernel_for("forward", problem), GpuKernel)
             if not registry.refusal(stage, problem)
             for program in kernel.programs(problem, cuda_runtime.current_gpu())
