@@ -47,9 +47,7 @@ class Report(display.Shown):
             raise AssertionError(repr(self))
 
     def _parts(self) -> Iterator[RenderableType]:
-        counts = ", ".join(f"{count} {kind}" for kind, count in sorted(self._counts.items(), key=lambda x: -x[1]))
-        verdict = "passes" if self.passed else "FAILS" if self.failure else "took NO CASE"
-        yield Text(f"{self._name} {verdict}: {counts}", style="bold green" if self.passed else "bold red")
+        yield Text(f"{self._name} {self._verdict()}", style="bold green" if self.passed else "bold red")
         if self._note:
             yield Text(self._note, style="dim")
         cells: dict[str, dict[str, Counter[str]]] = {}
@@ -63,9 +61,7 @@ class Report(display.Shown):
         ]
         if rows:
             yield display.table(["shapes passed", *dtypes], rows)
-        reasons = Counter(outcome.skipped for outcome in self._outcomes.values() if outcome and outcome.skipped)
-        for reason, count in reasons.most_common(_MAX_REASONS):
-            yield Text(f"skipped {count}: {reason}", style="dim")
+        yield from (Text(line, style="dim") for line in self._not_checked())
         if failure := self.failure:
             q, k, v = failure.shape.arrays(str(failure.options.get("layout", "bhld")))
             plain = [f"{name}={x!r}" for name, x in failure.options.items() if isinstance(x, (int, float, str, list))]
@@ -73,6 +69,32 @@ class Report(display.Shown):
             yield Text(f"  {', '.join([f'q {q}, k {k}, v {v}', *plain])}")
             for fault in failure.faults:
                 yield Padding.indent(Text(fault), 2)
+
+    def _verdict(self) -> str:
+        passed, failed = self._counts["passed"], self._counts["failed"]
+        if self.failure:
+            return f"FAILS: wrong in {failed} of {_cases(passed + failed)}"
+        return f"passes: right in {_cases(passed)}" if passed else "took NO CASE, so nothing was checked"
+
+    def _not_checked(self) -> Iterator[str]:
+        """A sentence for each reason that the stage gave for not taking a case, with the rows that it concerns."""
+        ran = {case.row for case, outcome in self._outcomes.items() if _kind(outcome) in ("passed", "failed")}
+        rows_by_reason: dict[str, dict[str, None]] = {}
+        for case, outcome in self._outcomes.items():
+            if outcome and outcome.skipped:
+                row = f"some of {case.option}" if case.row in ran else case.option
+                rows_by_reason.setdefault(outcome.skipped, {})[f"{row} (backward)" if case.backward else row] = None
+        reasons = list(rows_by_reason)
+        for reason in reasons[:_MAX_REASONS]:
+            yield f"Not checked, as {reason}: {', '.join(rows_by_reason[reason])}."
+        if others := {row: None for reason in reasons[_MAX_REASONS:] for row in rows_by_reason[reason]}:
+            yield f"Not checked, for other reasons: {', '.join(others)}."
+        if self._counts["not run"]:
+            yield f"A failure ended the run, which left {_cases(self._counts['not run'])} untried."
+
+
+def _cases(count: int) -> str:
+    return f"{count} case" if count == 1 else f"{count} cases"
 
 
 def _kind(outcome: Outcome | None) -> str:

@@ -71,8 +71,8 @@ def test_a_right_stage_passes():
     report = lab.verify(planted(None))
     report.assert_passed()
     assert (report.passed, bool(report), report.failure) == (True, True, None)
-    assert "mine passes" in repr(report)
-    assert "it brings no backward pass" in report._repr_html_()
+    assert repr(report).startswith("mine passes: right in 13 cases\n")
+    assert "Not checked, as it brings no backward pass: plain (backward)," in report._repr_html_()
 
 
 def test_a_stage_that_takes_no_case_does_not_pass():
@@ -182,7 +182,7 @@ def draft():
 def test_the_draft_passes(draft):
     report = lab.verify(draft)
     report.assert_passed()
-    assert "skipped" not in repr(report)
+    assert "Not checked" not in repr(report)
 
 
 @pytest.mark.gpu
