@@ -1,0 +1,90 @@
+"""Mark the kernels that `mark` cannot: those that compute something other than plain attention, or need odd inputs."""
+
+import functools
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+import attnkit
+from attnkit import lab
+from attnkit.verify import accuracy
+from attnkit.verify.accuracy import Verdict
+from course.excerpts import read
+from course.exercises import answer, completed
+from course.marking import Marks
+from course.quantizing import int8_attention, relative_error
+
+# Runs a stage on some inputs in turn, and gives a description and a verdict for each.
+Trials = Callable[[lab.Stage], Iterator[tuple[str, Verdict]]]
+
+
+def mark_gather(code: str) -> Marks:
+    """gather_keys.cu, against `attention` with the kernel's own lists as `indices`."""
+    return _mark("gather_keys.cu", code, _listed_keys, at_most=["sectors"])
+
+
+def mark_int8(code: str) -> Marks:
+    """int8_scores.cu, whose relative RMS error may be a quarter more than that of the same steps in NumPy."""
+    return _mark("int8_scores.cu", code, _hard_to_quantize)
+
+
+def _listed_keys(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
+    (braces,) = re.findall(r"\{\{.*\}\}", read("gather_keys.cu")[1])
+    indices = np.array(json.loads(braces.replace("{", "[").replace("}", "]")))
+    for keys in (100, 98):
+        yield f"{keys} keys", _forward(stage, *_normal(64, keys), indices=indices, index_block=(32, 4))
+
+
+def _hard_to_quantize(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
+    q, k, v = _normal(16, 48)
+    q = q / 2  # so that many keys share the weight, and the errors' RMS is steady
+    cases = {
+        "ordinary numbers": (q, k),
+        "tiny queries and huge keys": (q / 1000, k * 1000),
+        "keys that share an offset": (q, k + 30 * _normal(1, 1)[1]),
+        "a query of zeros": (q * (np.arange(16) > 0)[:, None], k),
+    }
+    for name, (q, k) in cases.items():
+        truth = attnkit.reference.attention(q, k, v)
+        found, model = attnkit.attention(q, k, v, stage=stage), int8_attention(q, k - k.mean(-2, keepdims=True), v)
+        yield name, Verdict(relative_error(found, truth), 1.25 * relative_error(model, truth))
+
+
+def _normal(queries: int, keys: int) -> list[np.ndarray]:
+    """q, k and v of two heads, at dim 32."""
+    generator = np.random.default_rng(0)
+    return [generator.standard_normal((1, 2, rows, 32), np.float32) for rows in (queries, keys, keys)]
+
+
+def _forward(stage: lab.Stage, q: np.ndarray, k: np.ndarray, v: np.ndarray, **built_in: Any) -> Verdict:
+    """Judges a kernel that has some options of `attention` built in."""
+    return accuracy.expect(q, k, v, **built_in)[0].judge(attnkit.attention(q, k, v, stage=stage))
+
+
+def _mark(file: str, code: str, trials: Trials, at_most: Sequence[str] = ()) -> Marks:
+    marks = Marks(file)
+    try:
+        verdicts, marks.counts = _run(completed(file, code), trials)
+    except attnkit.CompileError as error:
+        return marks.check(False, "It does not compile.", str(error))
+    except (attnkit.KernelError, attnkit.UnsupportedError) as error:
+        return marks.check(False, "The emulator stopped it.", str(error))
+    marks.check(True, "No race, deadlock or stray access.")
+    for name, verdict in verdicts:
+        errors = f"It is off by {verdict.error:.2g}, and rounding explains {verdict.allowed:.2g}."
+        marks.check(verdict.passed, f"The result is {'right' if verdict.passed else 'wrong'} for {name}.", errors)
+    for name in at_most if marks else ():
+        ours = _run(completed(file, answer(file)), trials)[1]
+        found, goal = getattr(marks.counts.total, name), getattr(ours.total, name)
+        marks.check(found <= goal, f"{found:,} {name.replace('_', ' ')}. The goal is at most {goal:,}.")
+    return marks
+
+
+@functools.lru_cache(64)
+def _run(text: str, trials: Trials) -> tuple[list[tuple[str, Verdict]], lab.Counts]:
+    stage = lab.kernel(text)
+    with lab.emulator(count=True) as gpu:
+        return list(trials(stage)), gpu.counts
