@@ -20,9 +20,10 @@ struct Assignment {
   }
 };
 
-INLINE Assignment my_queries(const Params& p) {
+// The tiles of queries are numbered through all heads and sequences. Only a persistent kernel names one.
+INLINE Assignment my_queries(const Params& p, u32 tile = blockIdx.x) {
   const u32 tiles = ceil_div(p.q_len, BLOCK_Q);
-  return {p, blockIdx.x / tiles, int(blockIdx.x % tiles) * BLOCK_Q};
+  return {p, tile / tiles, int(tile % tiles) * BLOCK_Q};
 }
 
 INLINE Assignment my_keys(const Params& p) {

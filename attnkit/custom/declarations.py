@@ -26,6 +26,8 @@ class Declarations(NamedTuple):
     dtypes: tuple[str, ...] = tuple(DTYPES)
     dims: tuple[int, ...] = ()
     whole_tiles: bool = False
+    tma: bool = False
+    persistent: bool | int = False  # or the number of thread blocks
     without: tuple[str, ...] = ()
     settings: tuple[tuple[str, tuple[int, ...]], ...] = ()  # the first value of each is its default
 
@@ -90,6 +92,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "dtypes": lambda name, value: dtype_names(value, name),
     "dims": lambda name, value: tuple(check_integer(name, each, 1, MAX_V_DIM) for each in listed(name, value)),
     "whole_tiles": check_flag,
+    "tma": check_flag,
+    "persistent": lambda name, value: value if isinstance(value, bool) else check_integer(name, value, 1, 2**20),
     "without": lambda name, value: tuple(_one_of(*_FEATURES)(name, each) for each in value and listed(name, value)),
     "settings": _settings,
 }

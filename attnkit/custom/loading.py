@@ -98,14 +98,14 @@ def _stage_class(origin: Origin) -> type[CustomStage]:
     is_python = origin.source is None or origin.source.name.endswith(".py")
     bases: tuple[type, ...]
     if origin.function is not None:
-        bases, refused = (Function,), ["copy_of"]
+        bases, refused = (Function,), ["copy_of", "tma", "persistent"]
         members |= {"device": declared.device or "cpu", "attend": _callee(origin, origin.function)}
         members |= {"differentiate": declared.backward and _callee(origin, declared.backward)}
     elif declared.copy_of:
         rung = registry.LADDER[declared.copy_of]
         if is_python != (rung.device == "cpu"):
             raise ValueError(f"a copy of {rung.name} must be in {'CUDA' if is_python else 'Python'}")
-        bases, refused = (Copy, type(rung)), ["device", "settings", "whole_tiles"]
+        bases, refused = (Copy, type(rung)), ["device", "settings", "whole_tiles", "tma", "persistent"]
         refused += ["backward"] if is_python else []
         members["idea"] = f"your copy of {rung.name}"
     elif is_python:

@@ -16,7 +16,7 @@ LAYERS = [
     {"forward", "backward", "decode", "jvp", "stats", "cache", "layers", "tools"},
     {"sparse"},
     {"attnkit.cuh"},
-    {"draft.cu"},
+    {"attnkit_tma.cuh", "draft.cu"},
 ]
 LEVELS = {folder: level for level, folders in enumerate(LAYERS) for folder in folders}
 CODE = {
