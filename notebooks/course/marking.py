@@ -71,16 +71,22 @@ class Marks:
 
 
 def mark(
-    file: str, code: str, *, at_most: Sequence[str] = (), exactly: Sequence[str] = (), sizes: Sequence[Sizes] = ()
+    file: str,
+    code: str,
+    *,
+    at_most: Sequence[str] = (),
+    exactly: Sequence[str] = (),
+    sizes: Sequence[Sizes] = (),
+    **declarations: Any,
 ) -> Marks:
     """Runs a kernel of notebooks/kernels with `code` in its gap, and checks for races, the result and some counts.
 
     `at_most` and `exactly` name fields of `lab.Count`. They are held against those of our own answer, on the first of
-    the `sizes`. By default those follow from the kernel's declarations.
+    the `sizes`. By default those follow from the kernel's declarations, which keywords override.
     """
     marks = Marks(file)
     try:
-        runs = _run(file, code, tuple(sizes))
+        runs = _run(file, code, *sizes, **declarations)
     except attnkit.CompileError as error:
         return marks.check(False, "It does not compile.", str(error))
     except (attnkit.KernelError, attnkit.UnsupportedError) as error:
@@ -92,7 +98,7 @@ def mark(
         return marks.check(False, f"The result is wrong. {error}", f"on {wrong.sizes}")
     marks.check(True, "The result is right.")
     for name in (*at_most, *exactly):
-        ours = _run(file, answer(file), tuple(sizes))[0].counts
+        ours = _run(file, answer(file), *sizes, **declarations)[0].counts
         found, wanted = getattr(marks.counts.total, name), getattr(ours.total, name)
         goal = f"{wanted:,}" if name in exactly or not wanted else f"at most {wanted:,}"
         passed = found == wanted if name in exactly else found <= wanted
@@ -107,12 +113,12 @@ class _Run(NamedTuple):
 
 
 @functools.lru_cache(64)
-def _run(file: str, code: str, sizes: tuple[Sizes, ...]) -> list[_Run]:
+def _run(file: str, code: str, *sizes: Sizes, **declarations: Any) -> list[_Run]:
     with tempfile.TemporaryDirectory() as folder:
         for header in KERNELS.glob("*.cuh"):
             shutil.copy(header, folder)
         (path := Path(folder, file)).write_text(completed(file, code), "utf-8")
-        stage = lab.kernel(path)
+        stage = lab.kernel(path, **declarations)
         return [_run_once(stage, each) for each in sizes or _usual_sizes(stage)]
 
 
