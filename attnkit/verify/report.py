@@ -79,16 +79,16 @@ class Report(display.Shown):
     def _not_checked(self) -> Iterator[str]:
         """A sentence for each reason that the stage gave for not taking a case, with the rows that it concerns."""
         ran = {case.row for case, outcome in self._outcomes.items() if _kind(outcome) in ("passed", "failed")}
-        rows_by_reason: dict[str, dict[str, None]] = {}
+        refused: dict[str, list[str]] = {}  # a row for each case
         for case, outcome in self._outcomes.items():
             if outcome and outcome.skipped:
-                row = f"some of {case.option}" if case.row in ran else case.option
-                rows_by_reason.setdefault(outcome.skipped, {})[f"{row} (backward)" if case.backward else row] = None
-        reasons = list(rows_by_reason)
+                row = f"{case.option} (backward)" if case.backward else case.option
+                refused.setdefault(outcome.skipped, []).append(f"some of {row}" if case.row in ran else row)
+        reasons = sorted(refused, key=lambda reason: -len(refused[reason]))
         for reason in reasons[:_MAX_REASONS]:
-            yield f"Not checked, as {reason}: {', '.join(rows_by_reason[reason])}."
-        if others := {row: None for reason in reasons[_MAX_REASONS:] for row in rows_by_reason[reason]}:
-            yield f"Not checked, for other reasons: {', '.join(others)}."
+            yield f"Not checked, as {reason}: {', '.join(dict.fromkeys(refused[reason]))}."
+        if others := [row for reason in reasons[_MAX_REASONS:] for row in refused[reason]]:
+            yield f"Not checked, for other reasons: {', '.join(dict.fromkeys(others))}."
         if self._counts["not run"]:
             yield f"A failure ended the run, which left {_cases(self._counts['not run'])} untried."
 

@@ -18,7 +18,7 @@ def test_a_pass_counts_what_passed_and_names_what_was_not_checked():
     no_mask, too_long = Outcome(skipped="it has no mask"), Outcome(skipped="it is too long")
     lines = lines_of(("plain", RIGHT), ("plain", too_long), *[("causal", no_mask)] * 70)
     assert lines[0] == "mine passes: right in 1 case"
-    assert lines[-2:] == ["Not checked, as it is too long: some of plain.", "Not checked, as it has no mask: causal."]
+    assert lines[-2:] == ["Not checked, as it has no mask: causal.", "Not checked, as it is too long: some of plain."]
 
 
 def test_a_failure_counts_the_cases_that_ran_and_those_that_it_cut_off():
