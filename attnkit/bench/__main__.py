@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import Progress, TextColumn, TimeElapsedColumn
 
-from attnkit.bench import flags, from_flags, on_dask, outputs
+from attnkit.bench import flags, from_flags, guide, on_dask, outputs
 from attnkit.bench.flags import FILE_FLAGS, OPTION_FLAGS, SHAPE_FLAGS
 from attnkit.custom import loading, source
 from attnkit.device import cuda_runtime
@@ -54,7 +54,10 @@ def _sweep(given: argparse.Namespace, console: Console) -> int:
     sweep = from_flags.plan(given)
     if not (given.device or given.grid or given.stages) and "gpu" not in sweep.devices:
         console.print(f"No GPU stages: {cuda_runtime.what_is_missing()}", style="dim")
-    return _time(sweep, given, console)
+    status = _time(sweep, given, console, explains=not (given.stages or given.grid or given.decode))
+    if not flags.were_given(given, vars(given)):
+        _show(guide.next_steps(sweep.devices), console)
+    return status
 
 
 def _beside_forward(given: argparse.Namespace, console: Console) -> int:
@@ -90,11 +93,17 @@ def _small_calls(given: argparse.Namespace, console: Console) -> int:
     return _finish(run, given, console)
 
 
-def _time(benchmark: Benchmark, given: argparse.Namespace, console: Console) -> int:
-    run = _run(benchmark, console, lambda case: console.print(*tables.workload(case), sep="\n"))
-    for line in tables.against_rivals(run._cases()):
-        console.print(line)
+def _time(benchmark: Benchmark, given: argparse.Namespace, console: Console, explains: bool = False) -> int:
+    run = _run(benchmark, console, lambda case: _show(tables.workload(case), console))
+    _show(tables.against_rivals(run._cases()), console)
+    if explains:
+        _show(guide.key(run.results), console)
     return _finish(run, given, console)
+
+
+def _show(parts: Iterable[RenderableType], console: Console) -> None:
+    for part in parts:
+        console.print(part)
 
 
 def _run(benchmark: Benchmark, console: Console, show: Callable[[list[Result]], None]) -> Run:
@@ -106,6 +115,8 @@ def _run(benchmark: Benchmark, console: Console, show: Callable[[list[Result]], 
 def _load(given: argparse.Namespace, console: Console) -> int:
     *earlier, run = map(load, given.load)
     console.print(run.against(earlier[0]) if earlier else run)
+    if not earlier:
+        _show(guide.key(run.results), console)
     return _finish(run, given, console)
 
 

@@ -61,12 +61,12 @@ def parser() -> argparse.ArgumentParser:
     flag("packed", "packed sequences of these lengths", type=positive, nargs="+")
     flag("variant", "your own mask_mod, score_mod or both", nargs="+", metavar="FILE.py:FUNCTION")
     flag("backward", "time the gradients of q, k and v instead", action="store_true")
-    flag("jvp", "time attention_jvp beside the forward pass, on the top stages", action="store_true")
+    flag("jvp", "time attention_jvp beside the forward pass, on the best stage for each dtype", action="store_true")
     flag("stats", "time attention_stats likewise", action="store_true")
     flag("deterministic", "pass deterministic=True", action="store_true")
     flag("inputs", "use the arrays q, k and v of this file", type=Path, metavar="FILE.npz")
-    flag("grid", "run a fixed set of shapes on the top stage", choices=GRIDS)
-    flag("decode", "run fixed shapes with one query and a long cache on the top stages", action="store_true")
+    flag("grid", "run a fixed set of shapes on the best stage for their dtype", choices=GRIDS)
+    flag("decode", "run fixed shapes with one query and a long KV cache, likewise", action="store_true")
     flag("device", "(default: all that are here)", choices=("cpu", "gpu", "all"))
     flag("stages", "such as numpy gpu.flash:block_q=64 mine.cu mine.py:f (default: all)", nargs="+", metavar="NAME")
     every_rival = rivals.DEVICES | rivals.IN_8_BITS
@@ -120,8 +120,11 @@ def check(flags: argparse.Namespace, jobs: Mapping[str, Sequence[str]]) -> str |
     return job
 
 
+def were_given(flags: argparse.Namespace, names: Iterable[str]) -> list[str]:
+    return [name for name in names if getattr(flags, name) is not None and getattr(flags, name) is not False]
+
+
 def refuse(flags: argparse.Namespace, names: Iterable[str], because: str) -> None:
     """Raises ValueError if any of the named flags was given."""
-    for name in names:
-        if getattr(flags, name) is not None and getattr(flags, name) is not False:
-            raise ValueError(f"--{name} cannot be used with {because}")
+    if found := were_given(flags, names):
+        raise ValueError(f"--{found[0]} cannot be used with {because}")

@@ -6,9 +6,10 @@ import zipfile
 import numpy as np
 import pytest
 from support.asserts import require
-from support.params import BF16, F16, F32, both_devices
+from support.params import BF16, F16, F32, both_devices, needs_nvrtc
 
 import attnkit
+from attnkit import lab
 from attnkit.bench import flags, from_flags
 from attnkit.bench.__main__ import main
 from attnkit.device import launch
@@ -88,7 +89,7 @@ def test_every_stage_is_verified_saved_and_plotted(bench, tmp_path, device):
     status, printed, saved = bench(*shape, "--device", device, "--causal", "--verify", "--output", tmp_path / "a.png")
     names = ["numpy" if device == "cpu" else "cupy", *(name for name in registry.LADDER if name.startswith(device))]
     assert status == 0
-    assert all(word in printed for word in [*names, "ms", "GFLOP/s", "GB/s", "/byte", "memory", "speed-up", "error"])
+    assert all(word in printed for word in [*names, "ms", "GFLOP/s", "GB/s", "traffic", "memory", "speed-up", "error"])
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
     assert saved["format_version"] == 1
     assert saved["hardware"][device]["name"]
@@ -165,6 +166,27 @@ def test_stage_settings_and_threads():
     chosen = plan("--stages", "cpu.simd:block_q=64,block_kv=32,numpy", "cpu.parallel", "--threads", "3")
     names = [impl.name for impl in chosen.implementations]
     assert names == ["cpu.simd:block_q=64,block_kv=32", "numpy", "cpu.parallel:threads=3"]
+
+
+@needs_nvrtc
+@pytest.mark.parametrize(
+    ("job", "in_float32"),
+    [("--grid gpu", "gpu.mma"), ("--grid gpu --backward", "gpu.mma"), ("--decode", "gpu.mma")]
+    + [(job, "gpu.flash") for job in ("--grid wide", "--jvp", "--stats")],
+)
+def test_each_dtype_gets_the_best_stage_that_takes_it_and_no_other(job, in_float32):
+    pytest.importorskip("cuda.bindings")
+    with lab.emulator():
+        chosen = plan(*job.split(), "--device", "gpu", "--dtype", "bfloat16", "float32")
+    pairs = {(x.dtype.name, impl.name) for x in chosen.workloads for impl in chosen.implementations if impl.takes(x)}
+    assert pairs == {("bfloat16", "gpu.hopper"), ("float32", in_float32)}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("job", ["--jvp", "--stats"])
+def test_float32_is_timed_without_naming_a_stage(bench, job):
+    status, _, saved = bench(job, *SMALL, "--device", "gpu", "--dtype", "float32", "--verify")
+    assert (status, [result["passed"] for result in saved["results"]]) == (0, [True, True])
 
 
 def test_the_cpu_grid():

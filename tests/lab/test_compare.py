@@ -130,6 +130,8 @@ def test_bad_arguments(stages, options, error, message):
     [
         (Peaks("unit", 200, 100, 10, 0.1), "compute", 0.5),
         (Peaks("unit", 200, 100, 80, 0.1), "memory", 0.8),
+        (Peaks("unit", 204, 100, 10, 0.1), "neither", 100 / 204),
+        (Peaks("unit", 8000, 1000, 20, 0.1), "neither", 0.02),
         (Peaks("unit", 1000, 1000, 10, 0.6), "launch", 0.1),
     ],
 )
@@ -139,10 +141,24 @@ def test_verdicts(roof, bound, share):
     assert f"{share:.1%} {bound}" in " ".join(repr(Run([result], HARDWARE, {}).roofline()).split())
 
 
-def test_the_traffic_model_counts_scores_that_outgrow_the_cache():
-    sizes = {"num_heads": 1, "head_dim": 1, "seq_len": [64, 2100], "num_runs": 1}
-    found = [x.roof.modelled_bytes - x.least_bytes for x in lab.compare(["numpy", "cpu.simd"], **sizes).results]
-    assert found == [0, 0, 8 * 4 * 2100**2, 0]
+@pytest.mark.parametrize(
+    ("name", "heads", "length", "passes"),
+    [
+        ("numpy", 1, 64, 0),
+        ("numpy", 8, 512, 8),  # one array of scores would fit, but it holds three
+        ("cpu.naive", 8, 512, 0),  # it holds one head's at a time
+        ("cpu.naive", 1, 2048, 4),  # they alone fill the cache
+        ("cpu.simd", 1, 2048, 0),
+    ],
+)
+def test_the_traffic_model_counts_scores_that_outgrow_the_cache(name, heads, length, passes):
+    (result,) = lab.compare(name, num_heads=heads, head_dim=1, seq_len=length, num_runs=1).results
+    assert result.roof.modelled_bytes - result.least_bytes == passes * 4 * heads * length**2
+
+
+def test_a_functions_traffic_includes_what_it_allocates():
+    (result,) = lab.compare(lambda q, k, v: v * np.ones(2**23, F32)[0], **SMALL).results
+    assert result.roof.modelled_bytes - result.least_bytes == pytest.approx(2 * 2**25, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -245,7 +261,7 @@ def test_two_runs_from_the_command_line(capsys):
 def test_a_sweep_from_the_command_line(capsys):
     flags = "--stages cpu.simd --seq_len 30 --head_dim 8 16 --batch_size 1 2 --num_runs 1 --json a.json"
     assert main([*flags.split(), "--plot", "a.png", "--roofline", "b.png", "--csv", "a.csv"]) == 0
-    assert "bound by" in capsys.readouterr().out
+    assert "Roofline, CPU" in capsys.readouterr().out
     assert (
         len(json.loads(Path("a.json").read_text())["results"]) == len(Path("a.csv").read_text().splitlines()) - 1 == 4
     )

@@ -87,4 +87,4 @@ def test_the_ratios_to_the_fastest_rival_come_worst_first():
         return [dataclasses.replace(blank, name=x, kind=kinds[x], round_seconds=[each]) for x, each in seconds.items()]
 
     lines = [*map(str, tables.against_rivals([case(16, ours=1, a=3, b=2), case(32, ours=2, a=1, b=4)]))]
-    assert lines[-2:] == ["0.50x a: length 32", "2.00x b: length 16"]
+    assert lines[-3:] == ["0.50x a: length 32", "2.00x b: length 16", ""]

@@ -30,19 +30,51 @@ _MAX_PICTURES = 6
 
 
 class Count(NamedTuple):
-    """The counts of one line, or their sums. A request is one instruction of one warp, or one box of TMA."""
+    """What the emulator counted on one line of source, or the sum over several.
+
+    A request is one memory instruction of one warp, or one TMA copy.
+
+    Attributes:
+        global_requests: Requests to global memory.
+        global_bytes: The bytes that the threads asked for in them.
+        sectors: The 32-byte sectors that each of those requests touches, summed. Coalesced access touches fewest.
+        shared_requests: Requests to shared memory.
+        bank_conflicts: The extra passes that those requests need because their lanes meet in a bank.
+        barriers: Arrivals at a barrier, counted once for each warp.
+        tensor_instructions: Tensor-core instructions, counted once for each warp.
+        flops: Floating-point operations.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> count = lab.Count(global_requests=1, global_bytes=128, sectors=32)
+        >>> count.global_bytes / (32 * count.sectors)  # the share of the fetched bytes that was wanted
+        0.125
+    """
 
     global_requests: int = 0
-    global_bytes: int = 0  # that the threads asked for
-    sectors: int = 0  # of 32 bytes, in which those lie, summed over the requests
+    global_bytes: int = 0
+    sectors: int = 0
     shared_requests: int = 0
     bank_conflicts: int = 0
-    barriers: int = 0  # once for each warp
-    tensor_instructions: int = 0  # likewise
+    barriers: int = 0
+    tensor_instructions: int = 0
     flops: int = 0
 
     @staticmethod
     def total(counts: Iterable["Count"]) -> "Count":
+        """Adds up counts, field by field.
+
+        Args:
+            counts: Any number of them, such as some of the values of `Counts.lines`.
+
+        Returns:
+            Their sum.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> lab.Count.total([lab.Count(sectors=4), lab.Count(sectors=32)]).sectors
+            36
+        """
         return Count(*(int(sum(column)) for column in zip(*counts, strict=True)))
 
 
@@ -70,12 +102,26 @@ class _Kernel:
 
 
 class Counts(display.Drawn):
-    """What the emulator counted. A `Count` is in `total`, in `kernels` by name, and in `lines` by file and number."""
+    """What the emulator counted, as `lab.count` returns it. It prints as a table of source lines for each kernel.
+
+    Attributes:
+        total: The `Count` of everything that ran.
+        kernels: A `Count` for each kernel, by its name.
+        lines: A `Count` for each line of source, by `(file, line number)`.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> counts = lab.count("gpu.naive", seq_len=32, head_dim=8, num_heads=1)
+        >>> list(counts.kernels)
+        ['naive_scores', 'naive_softmax', 'naive_output']
+        >>> counts.total.shared_requests  # this stage uses no shared memory
+        0
+    """
 
     _width = 180
 
     def __init__(self, sections: Mapping[tuple[str, str], Sequence[Any]], note: str = "") -> None:
-        """`sections` has the emulator's `Counters` for each stage and workload."""
+        # `sections` has the emulator's `Counters` for each stage and workload.
         self._sections, self._note = {title: list(map(_Kernel, each)) for title, each in sections.items()}, note
         self._kernels = [kernel for section in self._sections.values() for kernel in section]
         self.total = Count.total(kernel.total for kernel in self._kernels)
@@ -83,7 +129,20 @@ class Counts(display.Drawn):
         self.lines: dict[tuple[str, int], Count] = _summed(x for each in self._kernels for x in each.lines.items())
 
     def roofline(self) -> CountedRoofline:
-        """Each stage's counted FLOPs per byte, on the H100's roofline. It has no speed."""
+        """Places each stage's counted FLOPs per byte on the roofline of an H100. Nothing is timed.
+
+        Returns:
+            A table and a picture, with `save(path)` and `figure()`.
+
+        Raises:
+            ValueError: If no arithmetic was counted.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> counts = lab.count("gpu.naive", seq_len=32, head_dim=8, num_heads=1)
+            >>> counts.roofline().figure().axes[0].get_xlabel()
+            'counted FLOPs per byte requested'
+        """
         points = []
         for title, kernels in self._sections.items():
             if (total := Count.total(kernel.total for kernel in kernels)).flops and total.sectors:
@@ -100,7 +159,17 @@ class Counts(display.Drawn):
                 yield from (Text(f"{kernel.name}, in {kernel.file}"), _table(kernel), Text())
 
     def figure(self) -> "Figure":
-        """The addresses and banks that one warp touches, for each kernel's costliest instructions."""
+        """Draws the sectors or banks that one warp touches, in each kernel's costliest memory instructions.
+
+        Returns:
+            A new matplotlib figure, with up to six panels.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> counts = lab.count("gpu.naive", seq_len=32, head_dim=8, num_heads=1)
+            >>> len(counts.figure().axes)  # a request to global memory from each kernel
+            3
+        """
         return access_pictures.figure([each for kernel in self._kernels for each in kernel.accesses][:_MAX_PICTURES])
 
 

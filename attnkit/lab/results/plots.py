@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.console import RenderableType
 
-from attnkit.lab.results import tables
+from attnkit.lab.results import names, tables
 from attnkit.lab.results.records import Result, grouped, marked
 from attnkit.utils import display
 
@@ -27,6 +27,12 @@ _SWEEPS: dict[str, Callable[[Result], Any]] = {
 }
 _OTHERS: list[Callable[[Result], Any]] = [lambda x: x.shape.kv_heads, lambda x: x.shape.v_dim]
 _MAX_SETS = 24
+# The colour of each kind of result, and its entry in the legend. The stages' own bars run from light to dark.
+_KINDS = {
+    "stage": ("tab:blue", "attnkit"),
+    "baseline": ("0.7", "baseline"),
+    "rival": ("tab:orange", "other libraries"),
+}
 
 
 class Plot(display.Drawn):
@@ -48,12 +54,21 @@ def title(device_name: str, cases: Cases) -> str:
 
 
 class Bars(Plot):
+    """A bar for each result that was timed, with a panel for each device."""
+
     def figure(self) -> "Figure":
-        panels = {name: self._on(device) for device, name in self._device_names.items()}
-        bars = max(sum(map(len, own)) + len(own) for own in panels.values())
-        figure = display.new_figure(6.5 * len(panels), 1.6 + 0.21 * max(bars, 8))
-        for axes, (name, own) in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True):
-            _draw_bars(axes, own, name)
+        from matplotlib.patches import Patch
+
+        timed = [own for case in self._cases if (own := [result for result in case if not result.skipped])]
+        panels = grouped(timed, lambda case: case[0].device)
+        rows = [max(4, sum(map(len, own)) + len(own)) for own in panels.values()]
+        figure = display.new_figure(10.5, 0.3 + 1.1 * len(panels) + 0.22 * sum(rows))
+        all_axes = figure.subplots(len(panels), height_ratios=rows, squeeze=False)[:, 0]
+        for axes, (device, own) in zip(all_axes, panels.items(), strict=True):
+            _draw_bars(axes, own, self._device_names[device])
+        kinds = {result.kind for case in timed for result in case}
+        patches = [Patch(color=colour, label=label) for kind, (colour, label) in _KINDS.items() if kind in kinds]
+        figure.legend(handles=patches, loc="outside lower center", ncols=len(_KINDS), frameon=False, fontsize=9)
         return figure
 
 
@@ -64,25 +79,26 @@ def _draw_bars(axes: "Axes", cases: Cases, device_name: str) -> None:
     _, headings = tables.split_facts([case[0] for case in cases])
     stages = list(dict.fromkeys(result.name for case in cases for result in case if result.kind == "stage"))
     colours = dict(zip(stages, colormaps["Blues"](np.linspace(0.9, 0.35, len(stages))[::-1]), strict=True))
-    rates = [result.flops / result.seconds / size for case in cases for result in case if not result.skipped]
-    logarithmic = bool(rates) and max(rates) > 10 * min(rates) > 0
+    rates = [result.flops / result.seconds / size for case in cases for result in case]
+    logarithmic = max(rates) > 10 * min(rates) > 0
 
-    row, ticks, at_left = 0, {}, axes.get_yaxis_transform()
+    row, ticks, explained, across = 0, {}, set(), axes.get_yaxis_transform()
     for case, heading in zip(cases, headings, strict=True):
-        axes.text(0.01, row, display.literal(heading), transform=at_left, va="center", weight="bold", size=9)
-        for result in case:
+        if heading:
+            axes.text(0.01, row, display.literal(heading), transform=across, va="center", weight="bold", size=9)
             row += 1
-            ticks[row] = display.literal(result.name)
-            if result.skipped:
-                axes.text(0.01, row, "skipped", transform=at_left, va="center", size=8, color="0.45")
-                continue
+        for result in case:
+            ticks[row] = display.literal(names.label(result))
             rate = result.flops / result.seconds / size
-            colour = colours.get(result.name, "tab:orange" if result.kind == "rival" else "0.7")
+            colour = colours.get(result.name, _KINDS["rival" if result.kind == "rival" else "baseline"][0])
             bar = axes.barh(row, rate, color=colour)
-            axes.bar_label(bar, [marked(display.digits(rate), result)], padding=3, size=8)
-        row += 1
+            axes.bar_label(bar, [marked(display.digits(rate), result)], padding=3, size=9)
+            if result.name not in explained and any(map(names.is_rung, case)):
+                axes.text(1.01, row, names.idea(result), transform=across, va="center", size=9, color="0.3")
+                explained.add(result.name)
+            row += 1
 
-    axes.set_yticks(list(ticks), list(ticks.values()), size=8)
+    axes.set_yticks(list(ticks), list(ticks.values()), size=9)
     axes.set_ylim(row - 0.3, -0.7)
     if logarithmic:
         axes.set(xscale="log", xlim=(min(rates) / 2, max(rates) * 2.5))
@@ -135,11 +151,14 @@ def _draw_set(part: "SubFigure", cases: Cases, along: str, device_name: str) -> 
     for result in (result for case in cases for result in case if not result.skipped):
         lines.setdefault(result.name, {})[x(result)] = result
     kinds = {name: next(iter(line.values())).kind for name, line in lines.items()}
+    labels = {name: names.label(next(iter(line.values()))) for name, line in lines.items()}
     base = min(lines, key=lambda name: (-len(lines[name]), kinds[name] != "rival"), default="")
     measures: dict[str, Callable[[Result], float | None]] = {
         "time, ms": lambda result: result.seconds * 1e3,
         f"throughput, {unit}": lambda result: result.flops / result.seconds / size,
-        f"speed-up over {base}": lambda y: lines[base][x(y)].seconds / y.seconds if x(y) in lines[base] else None,
+        f"speed-up over {labels.get(base)}": (
+            lambda y: lines[base][x(y)].seconds / y.seconds if x(y) in lines[base] else None
+        ),
         "extra memory, MB": lambda result: None if result.extra_bytes is None else max(result.extra_bytes, 0) / 1e6,
     }
     panels, ticks = part.subplots(2, 2).ravel(), list(dict.fromkeys(x(case[0]) for case in cases))
@@ -152,8 +171,8 @@ def _draw_set(part: "SubFigure", cases: Cases, along: str, device_name: str) -> 
             axes.plot(list(points), list(points.values()), linestyle=style, **display.look_of(number))
             heights += points.values()
         _label(axes, along, dict(zip(map(place, ticks), map(str, ticks), strict=True)), label, heights)
-    names = [marked(display.literal(name), *line.values()) for name, line in lines.items()]
-    panels[1].legend(panels[0].lines, names, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=9)
+    legend = [marked(display.literal(labels[name]), *line.values()) for name, line in lines.items()]
+    panels[1].legend(panels[0].lines, legend, loc="upper left", bbox_to_anchor=(1.02, 1), frameon=False, fontsize=9)
     part.suptitle(title(device_name, cases), size=11)
 
 

@@ -18,6 +18,8 @@ _T = TypeVar("_T")
 _DEVICE_NAMES = {"cpu": "{name}, {threads} threads, {vectors}", "gpu": "{name}"}
 # The share of a call's time from which its overhead is the limit. A GPU's kernels run while the next call is made.
 _OVERHEAD_SHARE = {"cpu": 0.5, "gpu": 0.8}
+# Under this share of its ceiling, a result could double its speed and meet neither peak. So they are not its limit.
+_NEAR_CEILING = 0.5
 # Release 0.1.0 labelled the gallery's functions with their option twice, and a function with no name gets it once.
 _NAMELESS = {"mask_mod mask_mod": "mask_mod", "score_mod score_mod": "score_mod"}
 
@@ -43,7 +45,39 @@ class Peaks(NamedTuple):
 
 @dataclass
 class Result:
-    """One implementation on one workload. The fields are named as in a saved run."""
+    """One implementation's time, error and memory on one workload: a row of the benchmark's table.
+
+    The fields are named as in a saved run.
+
+    Attributes:
+        name: The stage, baseline or rival, with any settings, such as "gpu.flash:block_q=64".
+        kind: "stage" (ours or yours), "baseline" (plain NumPy or CuPy) or "rival" (another library).
+        device: "cpu" or "gpu".
+        dtype: The name of the inputs' dtype.
+        shape: A named tuple of `batch`, `heads`, `kv_heads`, `q_len`, `kv_len`, `dim` and `v_dim`.
+        causal: Whether the causal mask was applied.
+        options: A label for each other option of the call.
+        flops: The operations in the matrix products, counting only the query-key pairs that are not masked.
+        least_bytes: The bytes moved if each input is read once and each output is written once.
+        backward: Whether the backward pass was timed, and not the forward pass.
+        round_seconds: The time of one call, in each round.
+        extra_bytes: The peak memory allocated beyond the inputs and outputs, or None if it was not measured.
+        error: The largest absolute difference from the float64 reference.
+        allowed_error: The largest `error` that passes.
+        error_is_rms: Whether those two are relative RMS errors instead, as they are for 8-bit kernels.
+        checked: False if the error was not judged, as for a rival's dropout.
+        skipped: Why it did not run, or None if it did.
+        kernels: The `name` and `seconds` of each GPU kernel of a call, or of each kind of layer in a model.
+        roof: The roofline's inputs, or None: the arithmetic `unit`, its measured `flops_per_second`, main memory's
+            measured `bytes_per_second`, the call's `modelled_bytes` of traffic, and its `overhead_seconds`.
+        workload_digest: A hash of the workload, by which `Run.against` pairs results. Release 0.1.0 saved none.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> (result,) = lab.compare("numpy", seq_len=32, num_heads=1, head_dim=8, num_runs=1).results
+        >>> result.name, result.kind, result.shape.q_len, result.flops, result.passed
+        ('numpy', 'baseline', 32, 32768, True)
+    """
 
     name: str
     kind: str
@@ -55,47 +89,111 @@ class Result:
     flops: int
     least_bytes: int
     backward: bool = False
-    round_seconds: list[float] = field(default_factory=list)  # per call, in each round
+    round_seconds: list[float] = field(default_factory=list)
     extra_bytes: int | None = None
     error: float = math.nan
     allowed_error: float = math.nan
-    error_is_rms: bool = False  # the two are relative RMS errors, as for 8 bits, and not the largest
+    error_is_rms: bool = False
     checked: bool = True
     skipped: str | None = None
     kernels: list[KernelTime] = field(default_factory=list)
     roof: Peaks | None = None
-    workload_digest: str | None = None  # see digests.py. The files of release 0.1.0 have none.
+    workload_digest: str | None = None
 
     @property
     def seconds(self) -> float:
+        """The time of one call: the median of `round_seconds`, or NaN if it was skipped.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> (result,) = lab.compare("numpy", seq_len=32, num_runs=1).results
+            >>> result.round_seconds == [result.seconds]
+            True
+        """
         return statistics.median(self.round_seconds) if self.round_seconds else math.nan
 
     @property
     def wrong(self) -> bool:
+        """Whether it was checked and its error is over the limit, or is NaN.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> lab.compare(lambda q, k, v: v, seq_len=32, num_runs=1).results[0].wrong
+            True
+        """
         return self.skipped is None and self.checked and not Verdict(self.error, self.allowed_error).passed
 
     @property
     def passed(self) -> bool | None:
+        """Whether its error is within the limit. It is None if the result was skipped or not checked.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> run = lab.compare(["numpy", "cpu.naive"], seq_len=32, backward=True, num_runs=1)
+            >>> [result.passed for result in run.results]  # plain NumPy has no backward pass
+            [None, True]
+        """
         return not self.wrong if self.checked and not self.skipped else None
 
     def in_words(self, error: float) -> str:
-        """Its error, or the one that it is allowed."""
+        """Formats an error as the tables do.
+
+        Args:
+            error: Usually this result's `error` or `allowed_error`.
+
+        Returns:
+            The number in scientific notation, or as a percentage if `error_is_rms`.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> (result,) = lab.compare("numpy", seq_len=32, num_runs=1).results
+            >>> result.in_words(0.00000123)
+            '1.2e-06'
+        """
         return f"{error:.1%} RMS" if self.error_is_rms else f"{error:.1e}"
 
     @property
     def workload(self) -> tuple[Any, ...]:
-        """What the results of one case have in common."""
+        """A hashable key that is equal for the results in one table of a run.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> run = lab.compare(["numpy", "cpu.naive"], seq_len=[32, 48], num_runs=1)
+            >>> len(run.results), len({result.workload for result in run.results})
+            (4, 2)
+        """
         return *_basics(self), tuple(self.options), self.flops, self.workload_digest
 
     def has_workload_of(self, other: "Result") -> bool:
-        """Whether another run's result is of the same work: by their digests, or else by their labels and counts."""
+        """Tells whether two results timed the same work, so that their times can be compared.
+
+        Args:
+            other: A result of this run or of another.
+
+        Returns:
+            Whether the device, dtype, shape, pass and digest agree. If either has no digest, the options' labels,
+            `flops` and `least_bytes` are compared in its place.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> short, long = lab.compare("numpy", seq_len=[32, 48], num_runs=1).results
+            >>> short.has_workload_of(short), short.has_workload_of(long)
+            (True, False)
+        """
         if self.workload_digest and other.workload_digest:
             return (_basics(self), self.workload_digest) == (_basics(other), other.workload_digest)
         return (_basics(self), _labels_and_counts(self)) == (_basics(other), _labels_and_counts(other))
 
     @property
     def facts(self) -> list[str]:
-        """The workload in words."""
+        """The workload in words, as in the heading of its table.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> (result,) = lab.compare("numpy", seq_len=32, num_runs=1).results
+            >>> result.facts
+            ['float32', 'batch 1', 'heads 8', 'length 32', 'dim 64']
+        """
         batch, heads, kv_heads, q_len, kv_len, dim, v_dim = self.shape
         return [
             self.dtype,
@@ -110,16 +208,38 @@ class Result:
 
     @property
     def bound(self) -> str | None:
-        """What limits it: "launch", "memory" or "compute"."""
+        """What limits its speed, or None if it has no `roof`.
+
+        It is "launch" if making the call takes most of the time, and "neither" if `share_of_ceiling` is under a half.
+        Otherwise it is "memory" or "compute", whichever peak sets the ceiling.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> (result,) = lab.compare("numpy", seq_len=32, num_runs=1).results
+            >>> result.round_seconds = [1.0]  # as if a call took a whole second
+            >>> result.bound
+            'neither'
+        """
         if not self.roof:
             return None
         if self.roof.overhead_seconds >= _OVERHEAD_SHARE[self.device] * self.seconds:
             return "launch"
-        return "memory" if self.roof.memory_seconds > self.flops / self.roof.flops_per_second else "compute"
+        compute_seconds = self.flops / self.roof.flops_per_second
+        if max(self.roof.memory_seconds, compute_seconds) < _NEAR_CEILING * self.seconds:
+            return "neither"
+        return "memory" if self.roof.memory_seconds > compute_seconds else "compute"
 
     @property
     def share_of_ceiling(self) -> float | None:
-        """Its speed over the best that the peaks allow."""
+        """Its speed as a fraction of the roofline's height at its FLOPs per byte, or None if it has no `roof`.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> (result,) = lab.compare("numpy", seq_len=32, num_runs=1).results
+            >>> result.round_seconds = [1.0]  # as if a call took a whole second
+            >>> result.share_of_ceiling < 0.01
+            True
+        """
         if not self.roof:
             return None
         return max(self.roof.memory_seconds, self.flops / self.roof.flops_per_second) / self.seconds

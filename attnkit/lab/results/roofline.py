@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnkit.lab.results import tables
+from attnkit.lab.results import names, tables
 from attnkit.lab.results.plots import RATE_UNITS, Cases, Plot, title
 from attnkit.lab.results.records import Peaks, Result, grouped, marked
 from attnkit.utils import display
@@ -16,9 +16,24 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_FAR_BELOW = 0.25
-_FOOTNOTE = "* Far below that ceiling, so something on the chip comes first: loads, latency or too few tasks."
-_HEADINGS = "stage", "unit", "FLOPs\n/byte", "GFLOP/s", "ceiling", "share", "bound by"
+_HEADINGS = "stage", "unit", "FLOPs\n/byte", "GFLOP/s", "ceiling", "share", "bound\nby"
+_CEILING = (
+    "ceiling: the GFLOP/s at which the unit or main memory, whichever comes first, would be at its measured peak. "
+    "The bytes are modelled."
+)
+_OF_RIVALS = "A rival is held against the fastest unit for its dtype, which it may not use."
+_LAUNCH = "launch: most of the time goes on making the call. Try a larger size."
+# What to do next, for each bound and device.
+_ADVICE = {
+    ("neither", "cpu"): "neither, on the CPU: under half of the ceiling, so not bound by either peak. Suspect scalar "
+    "code, cache misses, or additions that wait for each other. --inspect (lab.inspect) counts the vector "
+    "instructions.",
+    ("neither", "gpu"): "neither, on the GPU: under half of the ceiling, so not bound by either peak. Suspect "
+    "uncoalesced loads, L1 and shared memory, or latency. --count (lab.count) finds wasted sectors and bank conflicts, "
+    "--inspect (lab.inspect) spills and low occupancy, and --ncu (lab.profile) the busiest unit.",
+    ("launch", "cpu"): _LAUNCH,
+    ("launch", "gpu"): _LAUNCH,
+}
 
 
 class _Point(NamedTuple):
@@ -41,8 +56,12 @@ class Roofline(Plot):
             yield Text(f"Roofline, {tables.heading(case[0])}", style="bold")
             yield display.table(_HEADINGS, map(_row, _points(case)), wrapping=1)
             yield Text()
-        if any(_is_far_below(point) for case in self._cases for point in _points(case)):
-            yield Text(_FOOTNOTE)
+        yield Text(_CEILING)
+        results = [result for case in self._cases for result in case]
+        if any(result.kind == "rival" for result in results):
+            yield Text(_OF_RIVALS)
+        found = {(result.bound, result.device) for result in results}
+        yield from map(Text, dict.fromkeys(advice for key, advice in _ADVICE.items() if key in found))
 
     def figure(self) -> "Figure":
         figure = display.new_figure(10.5, 4.9 * len(self._device_names))
@@ -60,15 +79,10 @@ def _points(results: list[Result]) -> list[_Point]:
     ]
 
 
-def _is_far_below(point: _Point) -> bool:
-    return point.result.bound != "launch" and point.share < _FAR_BELOW
-
-
 def _row(point: _Point) -> list[str]:
     result, peaks, intensity, rate, share = point
     figures = map(digits, (intensity, rate / 1e9, rate / share / 1e9))
-    verdict = f"{result.bound}{'*' if _is_far_below(point) else ' '}"
-    return [marked(result.name, result), peaks.unit, *figures, f"{share:.1%}", verdict]
+    return [marked(result.name, result), peaks.unit, *figures, f"{share:.1%}", str(result.bound)]
 
 
 def draw_roofs(axes: "Axes", units: Collection[Peaks], intensities: list[float], device: str) -> None:
@@ -80,10 +94,11 @@ def draw_roofs(axes: "Axes", units: Collection[Peaks], intensities: list[float],
     for ridge, peaks in zip(ridges, units, strict=True):
         peak = peaks.flops_per_second / size
         axes.plot([left, ridge, right], [left * peaks.bytes_per_second / size, peak, peak], color="0.35", linewidth=1)
-        label = display.literal(f"{peaks.unit}: {digits(peak)} {unit}")
+        name = f"tensor cores ({peaks.unit})" if "mma" in peaks.unit else peaks.unit
+        label = display.literal(f"{name}: {digits(peak)} {unit}")
         axes.annotate(label, (right, peak), (-2, 1), textcoords="offset points", ha="right", va="bottom", size=8)
     bandwidths = " and ".join(digits(x / 1e9) for x in sorted({peaks.bytes_per_second for peaks in units}))
-    axes.text(0.01, 0.99, f"slopes: memory at {bandwidths} GB/s", transform=axes.transAxes, va="top", size=8)
+    axes.text(0.01, 0.99, f"sloped: main memory at {bandwidths} GB/s", transform=axes.transAxes, va="top", size=8)
     axes.spines[["top", "right"]].set_visible(False)
 
 
@@ -91,20 +106,22 @@ def _draw_panel(axes: "Axes", cases: Cases, device_name: str) -> None:
     device, points = cases[0][0].device, [point for case in cases for point in _points(case)]
     units, size = {point.peaks.unit: point.peaks for point in points}.values(), RATE_UNITS[device][1]
     draw_roofs(axes, units, [point.intensity for point in points], device)
-    by_stage = grouped(points, lambda point: (point.result.name, point.result.dtype))
-    names, dtypes = (list(dict.fromkeys(each)) for each in zip(*by_stage, strict=True))
+    by_stage = grouped(points, lambda point: (names.label(point.result), point.result.dtype))
+    stages, dtypes = (list(dict.fromkeys(each)) for each in zip(*by_stage, strict=True))
     handles, labels = [], []
     for (name, dtype), own in by_stage.items():
-        look = display.look_of(names.index(name))
+        look = display.look_of(stages.index(name))
         fill = "full" if dtype == dtypes[0] else "none" if dtype == dtypes[1] else "left"
         xs, ys = [point.intensity for point in own], [point.rate / size for point in own]
         axes.vlines(xs, ys, [point.rate / point.share / size for point in own], look["color"], "dotted", linewidth=0.9)
         handles += axes.plot(xs, ys, linestyle="", fillstyle=fill, **look)
         best, at_best = max(own, key=lambda point: point.rate), "at best " if len(own) > 1 else ""
         label = marked(f"{name}, {dtype}" if len(dtypes) > 1 else name, *(point.result for point in own))
-        labels.append(display.literal(f"{label}: {at_best}{best.share:.1%}, {best.result.bound}"))
-    heading = "share of its ceiling, and bound"
-    axes.legend(handles, labels, title=heading, loc="upper left", bbox_to_anchor=(1, 1), frameon=False, fontsize=8)
+        verdict = "far below both" if best.result.bound == "neither" else f"{best.result.bound}-bound"
+        labels.append(display.literal(f"{label}: {at_best}{best.share:.1%}, {verdict}"))
+    heading = "Share of the memory or compute\nceiling, whichever is lower"
+    style = {"frameon": False, "fontsize": 9, "title_fontsize": 9, "alignment": "left"}
+    axes.legend(handles, labels, title=heading, loc="upper left", bbox_to_anchor=(1, 1), **style)
     axes.margins(y=0.08)
     axes.set_xlabel("FLOPs per byte of modelled memory traffic")
     axes.set_title(title(device_name, cases), size=10)

@@ -16,28 +16,102 @@ from attnkit.utils.display import Drawn, FilePath, Shown
 
 
 class Run(Shown):
-    """The `results` of a benchmark, with the `hardware` and the libraries' `versions`. It prints as tables."""
+    """The results of a benchmark, as `lab.compare` and `lab.load` return them. It prints as a table for each workload.
+
+    Make one yourself to show or plot only some of a run's results.
+
+    Args:
+        results: A `Result` for each implementation on each workload.
+        hardware: The `name` and sizes of the "cpu", and of the "gpu" if one was used.
+        versions: The versions of attnkit, Python and the libraries, by name.
+
+    Attributes:
+        results: As given.
+        hardware: As given.
+        versions: As given.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> run = lab.compare(["numpy", "cpu.naive"], seq_len=32, num_runs=1)
+        >>> stages = lab.Run([x for x in run.results if x.kind == "stage"], run.hardware, run.versions)
+        >>> [x.name for x in stages.results]
+        ['cpu.naive']
+    """
 
     def __init__(self, results: list[Result], hardware: dict[str, Any], versions: dict[str, str]) -> None:
         self.results, self.hardware, self.versions = results, hardware, versions
 
     def plot(self) -> Drawn:
-        """Time, throughput, speed-up and memory against the size that was swept. With none, a bar for each stage."""
+        """Plots time, throughput, speed-up and extra memory against the size that the run sweeps.
+
+        If no size varies, it draws a bar for each result instead.
+
+        Returns:
+            A picture that a notebook shows, with `save(path)` and `figure()`.
+
+        Raises:
+            ValueError: If every result was skipped.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> plot = lab.compare("numpy", seq_len=[32, 48], num_runs=1).plot()
+            >>> plot.figure().axes[0].get_xlabel()
+            'length'
+        """
         curves = Curves(self._cases(), self._device_names())
         return curves if curves.has_sweep else self._bars()
 
     def roofline(self) -> Drawn:
-        """Each result under its peaks, and what limits it."""
+        """Places each result under the machine's measured peaks of arithmetic and memory, and says what limits it.
+
+        Returns:
+            A table and a picture, with `save(path)` and `figure()`.
+
+        Raises:
+            ValueError: If no result has a `roof`.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> roofline = lab.compare("numpy", seq_len=32, num_runs=1).roofline()
+            >>> print(str(roofline).splitlines()[0])
+            Roofline, CPU: float32, batch 1, heads 8, length 32, dim 64
+        """
         return Roofline(self._cases(), self._device_names())
 
     def against(self, earlier: "Run") -> Shown:
-        """Each result beside that of the same stage and workload in another run."""
+        """Compares each result with that of the same stage and workload in an earlier run.
+
+        Args:
+            earlier: The other run, such as `lab.load` returns.
+
+        Returns:
+            Tables of both times, the speed-up, and the noise: the spread of the rounds over their median.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> run = lab.compare("numpy", seq_len=32, num_runs=1)
+            >>> str(run.against(run)).split()[-2:]  # the speed-up and the noise
+            ['1.00x', '0%']
+        """
         if not isinstance(earlier, Run):
             raise TypeError(f"against takes a run, such as lab.load gives; got {type(earlier).__name__}")
         return _Change(earlier, self)
 
     def save(self, path: FilePath) -> None:
-        """Writes the run as .json, which `lab.load` reads, or as .csv."""
+        """Writes the run to a file.
+
+        Args:
+            path: A name that ends in .json, which `lab.load` reads back, or in .csv.
+
+        Raises:
+            ValueError: If the name has another ending, or a file is there that is not a saved run of that kind.
+
+        Examples:
+            >>> from attnkit import lab
+            >>> lab.compare("numpy", seq_len=32, num_runs=1).save("before.json")
+            >>> lab.load("before.json").results[0].name
+            'numpy'
+        """
         if not (kind := {".json": storage.JSON, ".csv": storage.CSV}.get(Path(path).suffix.lower())):
             raise ValueError(f"a run is saved as .json or .csv, and a picture with run.plot().save; got {path}")
         self._save_as(Path(path), kind)

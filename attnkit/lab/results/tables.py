@@ -2,17 +2,20 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from rich.console import RenderableType
 from rich.filesize import decimal
 from rich.text import Text
 
+from attnkit.lab.results import names
 from attnkit.lab.results.records import Result
 from attnkit.utils import display
 from attnkit.utils.display import digits
 
-_HEADINGS = "stage", "ms", "GFLOP/s", "GB/s", "FLOPs\n/byte", "extra\nmemory", "speed-up", "error"
+_HEADINGS = "stage", "ms", "GFLOP/s", "useful\nGB/s", "speed-up", "modelled\ntraffic", "extra\nmemory", "error"
+_RATIO_HEADINGS = "stage", "over", "geometric\nmean", "worst", "best", "workloads"
+_SUMMARIES: tuple[Callable[[list[float]], float], ...] = statistics.geometric_mean, min, max
 
 
 def split_facts(results: list[Result]) -> tuple[str, list[str]]:
@@ -33,13 +36,16 @@ def devices(names: dict[str, str]) -> Iterator[RenderableType]:
 
 
 def workload(results: list[Result]) -> Iterator[RenderableType]:
-    """One workload's table, then the kernels of any stage that has several, and why any implementation was skipped."""
+    """One workload's table, then notes: how to read it, the times of a stage's kernels, and what was skipped."""
     timed = [result for result in results if not result.skipped]
     # Speed-ups are over a rival if there is one, and otherwise over the first row.
     base = next((result for result in timed if result.kind == "rival"), timed[0] if timed else None)
     yield Text(heading(results[0]), style="bold")
     if base:
         yield display.table(_HEADINGS, (_row(result, base) for result in timed))
+        yield Text(f"Speed-up is over {base.name}.{_error_limit(timed)}")
+    if in_cache := [result.name for result in timed if _has_scores_in_cache(result)]:
+        yield Text(f"{', '.join(in_cache)}: the stored scores fit in the cache, so they add no traffic", style="dim")
     for result in results:
         if len(result.kernels) > 1:
             kernels = ", ".join(f"{name} {digits(seconds * 1e3)}" for name, seconds in result.kernels)
@@ -50,21 +56,42 @@ def workload(results: list[Result]) -> Iterator[RenderableType]:
 
 
 def _row(result: Result, base: Result) -> list[str | Text]:
-    error = result.in_words(result.error) if result.checked or result.error_is_rms else "-"
     return [
         Text(result.name, style="" if result.kind == "stage" else "italic"),
         digits(result.seconds * 1e3),
         digits(result.flops / result.seconds / 1e9),
         digits(result.least_bytes / result.seconds / 1e9),
-        digits(result.flops / result.least_bytes),
-        "-" if result.extra_bytes is None else decimal(result.extra_bytes),
         f"{digits(base.seconds / result.seconds)}x",
-        Text(f"{error} WRONG", style="bold red") if result.wrong else error,
+        decimal(result.roof.modelled_bytes) if result.roof and result.kind != "rival" else "-",  # a rival has no model
+        "-" if result.extra_bytes is None else decimal(result.extra_bytes),
+        _error(result),
     ]
 
 
+def _error(result: Result) -> str | Text:
+    error = result.in_words(result.error)
+    if not result.checked:
+        return error if result.error_is_rms else "-"
+    return Text(f"{error} WRONG", style="bold red") if result.wrong else f"{error} ok"
+
+
+def _error_limit(timed: list[Result]) -> str:
+    """A sentence on the errors that pass. Where rows are sampled, the limit is that of each result's worst sample."""
+    sentences = ""
+    for is_rms, where in ((False, ""), (True, " in 8 bits")):
+        if judged := [x for x in timed if x.checked and x.error_is_rms == is_rms]:
+            limits = sorted(x.allowed_error for x in judged)
+            limit = " to ".join(dict.fromkeys(map(judged[0].in_words, (limits[0], limits[-1]))))
+            sentences += f" The error limit{where} is {limit}."
+    return sentences
+
+
+def _has_scores_in_cache(result: Result) -> bool:
+    return names.stores_scores(result) and result.roof is not None and result.roof.modelled_bytes == result.least_bytes
+
+
 def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
-    """Each stage's speed over each rival's, across the workloads that both ran."""
+    """Each stage's speed over each rival's, where both ran several workloads."""
     ratios = defaultdict(list)
     for results in cases if len(cases) > 1 else ():
         timed = [result for result in results if not result.skipped]
@@ -75,9 +102,13 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
         for name, seconds in rivals.items():
             for stage in (result for result in timed if result.kind == "stage"):
                 ratios[stage.name, name].append(seconds / stage.seconds)
-    for (stage_name, rival_name), values in ratios.items():
-        spread = f"from {min(values):.2f}x to {max(values):.2f}x, in {len(values)} of {len(cases)} workloads"
-        yield Text(f"{stage_name} over {rival_name}: geometric mean {statistics.geometric_mean(values):.3f}x, {spread}")
+    rows = [
+        [*pair, *(f"{digits(of(each))}x" for of in _SUMMARIES), f"{len(each)} of {len(cases)}"]
+        for pair, each in ratios.items()
+        if len(each) > 1
+    ]
+    if rows:
+        yield from (Text("Speed-ups over the rivals", style="bold"), display.table(_RATIO_HEADINGS, rows), Text())
     yield from _worst_first(cases)
 
 
@@ -91,7 +122,8 @@ def _worst_first(cases: list[list[Result]]) -> Iterator[RenderableType]:
             pairs.append([min(side, key=lambda result: result.seconds) for side in timed])
     if pairs:
         pairs.sort(key=lambda pair: pair[1].seconds / pair[0].seconds)
-        _, names = split_facts([stage for stage, _ in pairs])
-        yield Text("\nOver the fastest rival, worst first", style="bold")
-        for name, (stage, rival) in zip(names, pairs, strict=True):
-            yield Text(f"{rival.seconds / stage.seconds:.2f}x {rival.name}: {name}")
+        _, workloads = split_facts([stage for stage, _ in pairs])
+        yield Text("Over the fastest rival, worst first", style="bold")
+        for facts, (stage, rival) in zip(workloads, pairs, strict=True):
+            yield Text(f"{rival.seconds / stage.seconds:.2f}x {rival.name}: {facts}")
+        yield Text()

@@ -61,7 +61,7 @@ def named(given: loading.StageLike, threads: int | None) -> Implementation:
 
 
 def top_stages(workloads: list[Workload], op: Op, threads: int | None) -> list[Implementation]:
-    """For each device and dtype, the highest rung that takes it. Each runs only on the dtypes that it was chosen for."""
+    """For each device and dtype, the highest rung that takes it. A rung runs only on the dtypes it is chosen for."""
     chosen: dict[str, tuple[str, ...]] = {}
     for (device, dtype), alike in grouped(workloads, lambda x: (x.device, x.dtype.name)).items():
         problems = [workload.problem() for workload in alike]
