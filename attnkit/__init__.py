@@ -1,4 +1,8 @@
-"""A readable ladder of attention kernels, from three plain loops to Hopper."""
+"""A readable ladder of attention kernels, from three plain loops to Hopper.
+
+Start with `attention`. `attention_vjp` gives its gradients, and `KVCache` holds keys and values for decoding. `gallery`
+has ready-made masks, `lab` verifies and times kernels, and `nn` runs language models.
+"""
 
 import importlib
 from types import ModuleType

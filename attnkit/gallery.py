@@ -1,6 +1,17 @@
 """Some well-known variants. Each function here makes a `mask_mod` or a `score_mod`; copy one to start your own.
 
 The variants themselves are the private functions. They are bound with `functools.partial`, so that they can be pickled.
+Where one takes an array, each call of `attention` reads what that holds then. An `attnkit.table` will do too.
+
+Examples:
+    >>> import numpy as np, attnkit
+    >>> q = k = np.zeros((4, 1), np.float32)
+    >>> v = np.float32([[0], [2], [4], [6]])
+    >>> attnkit.attention(q, k, v, mask_mod=attnkit.gallery.sliding_window(2)).ravel()
+    array([0., 1., 3., 5.], dtype=float32)
+
+    A variant is a plain function of NumPy arrays too. The examples of each call it on a grid of positions, with a row
+    for each query and a column for each key.
 """
 
 from collections.abc import Callable
@@ -32,7 +43,20 @@ Mod = Callable[..., Any]
 
 
 def sliding_window(size: int) -> Mod:
-    """A mask_mod: each query sees `size` keys, its own and those just before it."""
+    """A `mask_mod` for causal sliding-window attention: a query sees its own key and those just before it.
+
+    Args:
+        size: How many keys a query sees, its own included.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.sliding_window(2)(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 0 0 0]
+         [1 1 0 0]
+         [0 1 1 0]
+         [0 0 1 1]]
+    """
     return _bind("mask_mod", _sliding_window, _at_least(1, "size", size))
 
 
@@ -41,7 +65,22 @@ def _sliding_window(size: int, b: Any, h: Any, q_pos: Any, kv_pos: Any) -> Any:
 
 
 def dilated_window(size: int, dilation: int) -> Mod:
-    """A mask_mod: each query sees `size` keys, its own and every `dilation`th before it."""
+    """A `mask_mod` for a causal window with gaps: a query sees its own key and evenly spaced ones before it.
+
+    Args:
+        size: How many keys a query sees, its own included.
+        dilation: The distance between them.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.dilated_window(2, 2)(0, 0, *np.indices((5, 5))).astype(int))
+        [[1 0 0 0 0]
+         [0 1 0 0 0]
+         [1 0 1 0 0]
+         [0 1 0 1 0]
+         [0 0 1 0 1]]
+    """
     return _bind("mask_mod", _dilated_window, _at_least(1, "size", size), _at_least(1, "dilation", dilation))
 
 
@@ -51,7 +90,20 @@ def _dilated_window(size: int, dilation: int, b: Any, h: Any, q_pos: Any, kv_pos
 
 
 def prefix_lm(prefix_lengths: Any) -> Mod:
-    """A mask_mod: causal, except that all queries see the prefix. Give one length, or one per sequence."""
+    """A `mask_mod` for a prefix language model: it is causal, except that all queries see the whole prefix.
+
+    Args:
+        prefix_lengths: The tokens in the prefix, as one integer or one per sequence.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.prefix_lm(3)(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 1 1 0]
+         [1 1 1 0]
+         [1 1 1 0]
+         [1 1 1 1]]
+    """
     if np.isscalar(prefix_lengths) or getattr(prefix_lengths, "shape", None) == ():
         prefix_lengths = prefix_lengths.reshape(1) if hasattr(prefix_lengths, "reshape") else [prefix_lengths]
     return _bind("mask_mod", _prefix_lm, LiveTable("prefix_lengths", prefix_lengths, axes=(1,)))
@@ -63,7 +115,20 @@ def _prefix_lm(prefix_lengths: LiveTable, b: Any, h: Any, q_pos: Any, kv_pos: An
 
 
 def documents(ids: Any) -> Mod:
-    """A mask_mod: a query sees the keys of its own document. `ids` is (length,) or (batch, length)."""
+    """A `mask_mod` for packed documents: a query sees the keys of its own. Add `causal=True` for the causal form.
+
+    Args:
+        ids: The document of each token, as (length,) or (batch, length).
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.documents([0, 1, 1, 1])(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 0 0 0]
+         [0 1 1 1]
+         [0 1 1 1]
+         [0 1 1 1]]
+    """
     return _bind("mask_mod", _documents, LiveTable("ids", ids, axes=(1, 2)))
 
 
@@ -75,7 +140,20 @@ def _documents(live_ids: LiveTable, b: Any, h: Any, q_pos: Any, kv_pos: Any) -> 
 
 
 def chunked(size: int) -> Mod:
-    """A mask_mod: a query sees the keys of its own chunk of `size` positions."""
+    """A `mask_mod` for chunked attention: a query sees the keys of its chunk. Add `causal=True` for the causal form.
+
+    Args:
+        size: The positions in a chunk.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.chunked(2)(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 1 0 0]
+         [1 1 0 0]
+         [0 0 1 1]
+         [0 0 1 1]]
+    """
     return _bind("mask_mod", _chunked, _at_least(1, "size", size))
 
 
@@ -84,7 +162,23 @@ def _chunked(size: int, b: Any, h: Any, q_pos: Any, kv_pos: Any) -> Any:
 
 
 def neighbourhood_2d(width: int, radius: int) -> Mod:
-    """A mask_mod for an image stored row by row: a pixel sees those up to `radius` rows and columns away."""
+    """A `mask_mod` for an image stored row by row: a pixel sees a square around it, cut off at the image's edges.
+
+    Args:
+        width: The pixels in a row of the image.
+        radius: How many rows and columns away a pixel sees.
+
+    Examples:
+        What pixel 6 sees, in an image of 4 x 5:
+
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.neighbourhood_2d(5, 1)(0, 0, 6, np.arange(20)).reshape(4, 5).astype(int))
+        [[1 1 1 0 0]
+         [1 1 1 0 0]
+         [1 1 1 0 0]
+         [0 0 0 0 0]]
+    """
     return _bind("mask_mod", _neighbourhood_2d, _at_least(1, "width", width), _at_least(0, "radius", radius))
 
 
@@ -94,9 +188,19 @@ def _neighbourhood_2d(width: int, radius: int, b: Any, h: Any, q_pos: Any, kv_po
 
 
 def relative_position_bias(biases: Any) -> Mod:
-    """A score_mod: `biases` is (heads, 2 * reach + 1), for keys from `reach` before the query to `reach` after.
+    """A `score_mod` that adds a bias for each head and each distance from query to key.
 
-    Keys that are further away get the outermost bias.
+    Args:
+        biases: `(heads, 2 * reach + 1)` floats, for keys from `reach` before the query to `reach` after it. Keys that
+            are further away get the outermost bias. To learn them, give an `attnkit.table` and name it in `wrt`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> print(gallery.relative_position_bias([[1.0, 2.0, 3.0]])(0.0, 0, 0, *np.indices((3, 3))))
+        [[2. 3. 3.]
+         [1. 2. 3.]
+         [1. 1. 2.]]
     """
     live_biases = LiveTable("biases", biases, axes=(2,))
     _reach(live_biases)
@@ -110,12 +214,42 @@ def _relative_position_bias(live_biases: LiveTable, score: Any, b: Any, h: Any, 
 
 
 def and_masks(*mask_mods: Mod) -> Mod:
-    """A mask_mod: a query sees the keys that all of these let it see."""
+    """A `mask_mod` for the intersection of masks: a query sees the keys that all of them keep.
+
+    Args:
+        *mask_mods: One or more functions of `(b, h, q_pos, kv_pos)`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> both = gallery.and_masks(gallery.sliding_window(2), gallery.chunked(2))
+        >>> print(both(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 0 0 0]
+         [1 1 0 0]
+         [0 0 1 0]
+         [0 0 1 1]]
+    """
     return _bind("mask_mod", _combined, and_, _functions(mask_mods))
 
 
 def or_masks(*mask_mods: Mod) -> Mod:
-    """A mask_mod: a query sees the keys that any of these lets it see."""
+    """A `mask_mod` for the union of masks: a query sees the keys that any of them keeps.
+
+    Args:
+        *mask_mods: One or more functions of `(b, h, q_pos, kv_pos)`.
+
+    Examples:
+        A sliding window, and the first token:
+
+        >>> import numpy as np
+        >>> from attnkit import gallery
+        >>> either = gallery.or_masks(gallery.sliding_window(2), lambda b, h, q_pos, kv_pos: kv_pos == 0)
+        >>> print(either(0, 0, *np.indices((4, 4))).astype(int))
+        [[1 0 0 0]
+         [1 1 0 0]
+         [1 1 1 0]
+         [1 0 1 1]]
+    """
     return _bind("mask_mod", _combined, or_, _functions(mask_mods))
 
 

@@ -15,12 +15,25 @@ from attnkit.device.formats import DTYPES, acc_dtype
 
 
 def merge(parts: Iterable[tuple[Array, Array]], *, sinks: Any = None, layout: str = "bhld") -> tuple[Array, Array]:
-    """The `(out, lse)` of the same queries over all the keys of `parts`.
+    """Combines attention results of the same queries over disjoint sets of keys, as split-KV and ring attention do.
+
+    Where positions matter, place each part's keys with `kv_offset`, and give every part the same `q_offset`.
 
     Args:
-        parts: each the `(out, lse)` of `attention(..., return_lse=True)` over its own keys.
-        sinks: as in `attention`. Give them here or to one of the parts, since they must count only once.
-        layout: that of each `out`, and of the result.
+        parts: Each the `(out, lse)` of `attention(..., return_lse=True)` over its own keys.
+        sinks: As for `attention`. Give them here or to one of the parts, since they must count only once.
+        layout: That of each `out`, and of the result: "bhld" or "blhd".
+
+    Returns:
+        The `(out, lse)` over all the keys.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 32, 16), np.float32)
+        >>> parts = [attnkit.attention(q, k[i : i + 16], v[i : i + 16], return_lse=True) for i in (0, 16)]
+        >>> out, lse = attnkit.merge(parts)
+        >>> np.allclose(out, attnkit.attention(q, k, v), atol=1e-5)
+        True
     """
     return merge_vjp(parts, sinks=sinks, layout=layout)[0]
 
@@ -34,7 +47,29 @@ class MergeGradients:
 def merge_vjp(
     parts: Iterable[tuple[Array, Array]], *, sinks: Any = None, layout: str = "bhld"
 ) -> tuple[tuple[Array, Array], Callable[..., MergeGradients]]:
-    """What `merge` returns, and `backward(d_out, d_lse=None)`, which gives the gradients of `.parts` and `.sinks`."""
+    """`merge`, and a function for its backward pass.
+
+    `backward(d_out, d_lse=None)` takes the gradients of a loss with respect to the merged `out` and `lse`. Its result
+    has `.parts`, a `(d_out, d_lse)` to pass to each part's own `backward`, and `.sinks`, their gradient or None.
+
+    Args:
+        parts, sinks, layout: As for `merge`.
+
+    Returns:
+        `((out, lse), backward)`.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v, d_out = np.random.default_rng(0).standard_normal((4, 32, 16), np.float32)
+        >>> left, left_backward = attnkit.attention_vjp(q, k[:16], v[:16], return_lse=True)
+        >>> right, right_backward = attnkit.attention_vjp(q, k[16:], v[16:], return_lse=True)
+        >>> (out, lse), backward = attnkit.merge_vjp([left, right])
+        >>> d_left, d_right = backward(d_out).parts
+        >>> d_q = left_backward(*d_left).q + right_backward(*d_right).q
+        >>> _, whole_backward = attnkit.attention_vjp(q, k, v)
+        >>> np.allclose(d_q, whole_backward(d_out).q, atol=1e-5)
+        True
+    """
     check_layout(layout)
     parts = list(parts)
     if not parts or not all(isinstance(part, (tuple, list)) and len(part) == 2 for part in parts):

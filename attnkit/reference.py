@@ -27,7 +27,23 @@ Rounding = Callable[[np.ndarray], np.ndarray]
 
 
 def attention(q: Array, k: Array, v: Array, *, return_lse: bool = False, **options: Any) -> Any:
-    """`attnkit.attention`, less `stage` and `out`, computed slowly and returned as float64 NumPy arrays."""
+    """Attention in float64 with plain NumPy, to check a kernel against. It is slow.
+
+    Args:
+        q, k, v: The queries, keys and values, as for `attnkit.attention`, on either device.
+        return_lse: Also return each query's log-sum-exp.
+        **options: Every other option of `attnkit.attention`, except `stage` and `out`.
+
+    Returns:
+        The result, or `(result, lse)`, as float64 NumPy arrays.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 2, 32, 16), np.float32)
+        >>> exact = attnkit.reference.attention(q, k, v, causal=True)
+        >>> exact.dtype, np.allclose(attnkit.attention(q, k, v, causal=True), exact, atol=1e-5)
+        (dtype('float64'), True)
+    """
     call = check_call(q, k, v, **options)
     if call.problem.unchecked and call.operands.indices is not None:
         check_entries(call.problem, call.operands, to_numpy(call.operands.indices))

@@ -25,14 +25,31 @@ def top_blocks(
     scale: float | None = None,
     layout: str = "bhld",
 ) -> Array:
-    """The `count` blocks of keys that each block of queries is likely to attend to most, as `indices` for `attention`.
+    """Chooses the blocks of keys that each block of queries is likely to attend to most, for sparse attention.
 
     It takes attention between the blocks' mean queries and mean keys, and adds up the weights of the heads that share
-    a key head. With `causal`, the blocks on the diagonal come first, and those after it are never chosen. Next comes
-    block 0, since language models rest much of their weight on the first token, which a mean would not show.
+    a key head. It takes no packed or padded sequences.
+
+    Args:
+        q, k: The queries and keys, as for `attention`.
+        count: How many blocks of keys to choose for each block of queries.
+        index_block: `(queries, keys)`, the sizes of the blocks. Pass the same to `attention`.
+        causal: List the blocks on the diagonal first, and never those after it. Next comes block 0, since language
+            models rest much of their weight on the first token, which a mean would not show.
+        scale, layout: As for `attention`.
 
     Returns:
-        int32, (batch, kv_heads, ceil(q_len / queries), count), best first, and -1 where there are too few blocks.
+        The `indices` for `attention`, as int32 of (batch, kv_heads, ceil(q_len / queries), count). Each list has the
+        best block first, and -1 where there are too few.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 64, 16), np.float32)
+        >>> chosen = attnkit.top_blocks(q, k, 2, index_block=(16, 16), causal=True)
+        >>> chosen[0, 0].tolist()
+        [[0, -1], [1, 0], [2, 0], [3, 0]]
+        >>> attnkit.attention(q, k, v, indices=chosen, index_block=(16, 16), causal=True).shape
+        (1, 2, 64, 16)
     """
     k = arrays.as_array("k", k)
     call = check_call(q, k, k[..., :MAX_V_DIM], causal=causal, scale=scale, layout=layout)

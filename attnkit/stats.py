@@ -19,13 +19,22 @@ from attnkit.dispatch import plans
 
 @dataclass(frozen=True, eq=False)
 class Stats:
-    """What `attention_stats` found. The arrays lie with `q`, and are float32, or float64 for float64 inputs.
+    """Statistics of the attention weights, as `attention_stats` and `KVCache.stats` return them.
+
+    The arrays lie on the device of `q`, and are float32, or float64 for float64 inputs.
 
     Attributes:
-        row_max: (batch, heads, q_len). Each query's largest score over its visible keys, or -inf if it has none.
-        lse: the same shape, as `attention` gives it.
-        entropy: the same shape. That of each query's weights, in nats. A sink counts as one of them.
-        key_mass: (batch, heads, kv_len). The sum of the weights that each key received.
+        row_max: Each query's largest score over its visible keys, or -inf if it has none; (batch, heads, q_len).
+        lse: Each query's log-sum-exp, as `attention` gives it, in the same shape.
+        entropy: The entropy of each query's weights, in nats, in the same shape. A sink counts as one weight.
+        key_mass: The sum of the weights that each key received; (batch, heads, kv_len).
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q = k = np.zeros((2, 16), np.float32)
+        >>> stats = attnkit.attention_stats(q, k, causal=True)  # the weights are [1, 0] and [0.5, 0.5]
+        >>> print(stats.key_mass.round(3), stats.entropy[1].round(3))
+        [1.5 0.5] 0.693
     """
 
     row_max: Array
@@ -36,9 +45,26 @@ class Stats:
 
 @streams.borrows_arguments
 def attention_stats(q: Array, k: Array, *, stage: str | Stage | None = None, **options: Unpack[Keywords]) -> Stats:
-    """Summaries of the weights that `attention(q, k, v, **options)` would use, in linear memory.
+    """Statistics of the weights that `attention(q, k, v, **options)` would use, in linear memory.
 
-    They are those before dropout. `KVCache.stats` is the same for a cache.
+    The weights are those before dropout. `KVCache.stats` is the same for a cache.
+
+    Args:
+        q, k: The queries and keys, as for `attention`.
+        stage: As for `attention`.
+        **options: Every other option of `attention`, except `return_lse` and `out`.
+
+    Returns:
+        `Stats`, with each query's largest score, log-sum-exp and entropy, and each key's total weight.
+
+    Examples:
+        Find the key that receives most attention:
+
+        >>> import numpy as np, attnkit
+        >>> q, k = np.random.default_rng(0).random((2, 32, 16), np.float32)
+        >>> k[7] += 1
+        >>> print(attnkit.attention_stats(q, k).key_mass.argmax())
+        7
     """
     if api.needs_copies(stage, q):
         return emulated.with_copies(attention_stats, q, k, stage=stage, **options)

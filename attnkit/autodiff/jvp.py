@@ -28,16 +28,28 @@ def attention_jvp(
     return_lse: bool = False,
     **options: Unpack[Keywords],
 ) -> tuple[Any, Any]:
-    """Attention and its Jacobian-vector product, in one pass and in linear memory.
+    """Attention and its Jacobian-vector product (forward-mode derivative), in one pass and in linear memory.
 
     Args:
         primals: `(q, k, v)`, as for `attention`.
         tangents: `(t_q, t_k, t_v)`, each with the shape, dtype and device of its primal, or None for zeros.
-        stage, options: as for `attention`. There is no `out`.
-        return_lse: make each of the two results a pair.
+        stage: As for `attention`.
+        return_lse: Also return `lse` and its tangent.
+        **options: Every other option of `attention`, except `out`.
 
     Returns:
-        `(out, t_out)`, where `t_out` is the derivative of `out` along the tangents; or `((out, lse), (t_out, t_lse))`.
+        `(out, t_out)`, where `t_out` is the derivative of `out` along the tangents. With `return_lse` it is
+        `((out, lse), (t_out, t_lse))`.
+
+    Examples:
+        The tangent agrees with a finite difference:
+
+        >>> import numpy as np, attnkit
+        >>> q, k, v, t_q = np.random.default_rng(0).standard_normal((4, 2, 32, 16), np.float32)
+        >>> out, t_out = attnkit.attention_jvp((q, k, v), (t_q, None, None))
+        >>> after, before = (attnkit.attention(q + step * t_q, k, v) for step in (0.01, -0.01))
+        >>> np.allclose(t_out, (after - before) / 0.02, atol=1e-3)
+        True
     """
     for name, given in (("primals", primals), ("tangents", tangents)):
         if not isinstance(given, (tuple, list)) or len(given) != 3:

@@ -27,9 +27,24 @@ from attnkit.variants.table import DeviceCopies, Table
 
 @dataclass(frozen=True, eq=False)
 class Gradients:
-    """The result of a backward pass. Those that are not named in `wrt` are None.
+    """The result of a backward pass. Each gradient has the shape and dtype of its input, and the device of `q`.
 
-    Each has the shape and dtype of its input, and lies on the device of `q`.
+    Attributes:
+        q: The gradient of the queries.
+        k: The gradient of the keys.
+        v: The gradient of the values.
+        bias: The gradient of `bias`, summed over the axes along which that broadcasts. None unless it is in `wrt`.
+        sinks: The gradient of `sinks`. None unless it is in `wrt`.
+        alibi_slopes: The gradient of `alibi_slopes`. None unless it is in `wrt`.
+        tables: For each `Table` in `wrt`, its gradient.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v, d_out = np.random.default_rng(0).standard_normal((4, 2, 32, 16), np.float32)
+        >>> out, backward = attnkit.attention_vjp(q, k, v, sinks=np.zeros(2, np.float32))
+        >>> grads = backward(d_out, wrt=["sinks"])
+        >>> grads.q.shape, grads.sinks.shape, grads.bias
+        ((2, 32, 16), (2,), None)
     """
 
     q: Array
@@ -52,12 +67,36 @@ def attention_vjp(
     out: Array | None = None,
     **options: Unpack[Keywords],
 ) -> tuple[Any, Callable[..., Gradients]]:
-    """What `attention` returns for the same arguments, and a function that gives its gradients.
+    """Attention, and a function for its backward pass (the vector-Jacobian product).
 
-    `backward(d_out, d_lse=None, wrt=())` takes the gradients of a loss by the result and by `lse`. It returns those
-    by `q`, `k` and `v`, and by whichever of "bias", "sinks", "alibi_slopes" and the tables of a `score_mod` are in
-    `wrt`. It can be called again and again, as long as `q`, `k`, `v` and the result are unchanged. It has its own
+    `backward(d_out, d_lse=None, wrt=())` takes the gradients of a loss with respect to the result and to `lse`, and
+    returns `Gradients`. Those of `q`, `k` and `v` always come. `wrt` lists any others: "bias", "sinks", "alibi_slopes"
+    and the tables that a `score_mod` reads.
+
+    It can be called again and again, as long as `q`, `k`, `v`, the result and the tables are unchanged. It has its own
     copy of every other array, except a mask, a bias or indices that are larger than `q` and than `k`.
+
+    Args:
+        q, k, v: The queries, keys and values, as for `attention`.
+        stage: The stage for both passes. By default each takes the fastest that fits.
+        return_lse, out: As for `attention`.
+        **options: Every other option of `attention`, except `page_table`.
+
+    Returns:
+        `(result, backward)`, where `result` is what `attention` returns for the same arguments.
+
+    Raises:
+        UnsupportedError: The named stage has no backward pass for this call, or the keys are in pages.
+
+    Examples:
+        Each query's weights sum to 1, so the gradient of `out.sum()` with respect to `v` sums to `out.size`:
+
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 2, 32, 16), np.float32)
+        >>> out, backward = attnkit.attention_vjp(q, k, v, causal=True)
+        >>> grads = backward(np.ones_like(out))
+        >>> round(grads.v.sum()), out.size
+        (1024, 1024)
     """
     if api.needs_copies(stage, q):
         return emulated.with_copies(attention_vjp, q, k, v, stage=stage, return_lse=return_lse, out=out, **options)
@@ -125,10 +164,31 @@ def attention_backward(
     stage: str | Stage | None = None,
     **options: Unpack[Keywords],
 ) -> Gradients:
-    """The `backward` of `attention_vjp` with no closure, from the `out` and `lse` of a call with the same options.
+    """The backward pass of attention, from a saved `out` and `lse`. Unlike `attention_vjp`, it needs no closure.
 
-    They may also be those of `merge`, with `k` and `v` one part of the keys. The gradient of `q` is then that part's
-    share.
+    For ring attention, `out` and `lse` may be those of `merge`, with `k` and `v` one part of the keys. The gradient of
+    `q` is then that part's share.
+
+    Args:
+        d_out: The gradient of the loss with respect to `out`, in its shape and dtype.
+        q, k, v: The inputs of the forward pass.
+        out, lse: What `attention(q, k, v, return_lse=True, **options)` returned.
+        d_lse: The gradient with respect to `lse`, if the loss uses that.
+        wrt: What else to differentiate: any of "bias", "sinks", "alibi_slopes" and the tables that a `score_mod` reads.
+        stage: The stage to run; by default the fastest that fits.
+        **options: Those of the forward pass: every other option of `attention`, except `return_lse` and `page_table`.
+
+    Returns:
+        The `Gradients`.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v, d_out = np.random.default_rng(0).standard_normal((4, 2, 32, 16), np.float32)
+        >>> out, lse = attnkit.attention(q, k, v, causal=True, return_lse=True)
+        >>> grads = attnkit.attention_backward(d_out, q, k, v, out, lse, causal=True)
+        >>> _, backward = attnkit.attention_vjp(q, k, v, causal=True)
+        >>> np.allclose(grads.q, backward(d_out).q, atol=1e-5)
+        True
     """
     if api.needs_copies(stage, q):
         given = d_out, q, k, v, out, lse

@@ -33,17 +33,44 @@ _NOT_WITH_A_WINDOW = ("mask", "bias", "indices", "q_offset")
 
 
 class KVCache:
-    """The keys and values of one layer, for sequences numbered from 0, in a pool of pages that they share.
+    """A paged KV cache for one attention layer. Its sequences are numbered from 0, and share a pool of pages.
 
     Args:
-        sequences, kv_heads, dim, v_dim: the sizes. `v_dim` is `dim` by default.
-        max_length: the most tokens of a sequence. With a window, it must hold that and the longest append.
-        dtype: of the queries, keys and values.
+        sequences: The number of sequences.
+        kv_heads: The number of key and value heads.
+        dim: The head dimension of the queries and keys.
+        max_length: The most tokens of a sequence. With a window, it need only hold that and the longest append.
+        v_dim: The head dimension of the values; `dim` by default.
+        dtype: That of the queries, keys and values, as a name or a dtype.
         device: "cpu" for NumPy arrays, or "gpu" for CuPy arrays on the current GPU.
-        pages, page_size: the pool, and the tokens in a page. By default every sequence can reach `max_length`.
-        window: `(left, right)`, as for `attention`. Pages that it has left behind are recycled.
-        quantized: store 8 bits for each number, with a scale for each token and head.
-        latent: store only the keys. The values are their first `v_dim` columns, as in multi-head latent attention.
+        pages: The pages in the pool. By default every sequence can reach `max_length`.
+        page_size: The tokens in a page.
+        window: A sliding window, `(left, right)`, which `attend` applies. Pages that it leaves behind are recycled.
+        quantized: Store int8, with a scale for each token and head.
+        latent: Store only the keys. The values are their first `v_dim` columns, as in multi-head latent attention.
+
+    Examples:
+        Prefill 20 tokens, and decode one more:
+
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 1, 2, 21, 64), np.float32)
+        >>> cache = attnkit.KVCache(sequences=2, kv_heads=2, dim=64, max_length=100)
+        >>> cache.append(k[:, :, :20], v[:, :, :20], sequences=[0])
+        >>> cache.append(k[:, :, 20:], v[:, :, 20:], sequences=[0])
+        >>> out = cache.attend(q[:, :, 20:], sequences=[0])
+        >>> np.allclose(out, attnkit.attention(q, k, v, causal=True)[:, :, 20:], atol=1e-5)
+        True
+
+        Fork the sequence, and then shorten both:
+
+        >>> cache.fork(0, 1)
+        >>> cache.truncate(1, 18)
+        >>> cache.keep(0, [0, 19, 20])
+        >>> cache.lengths.tolist()
+        [3, 18]
+        >>> keys, values = cache.read(0)
+        >>> np.array_equal(keys, k[0][:, [0, 19, 20]])
+        True
     """
 
     def __init__(
@@ -92,7 +119,7 @@ class KVCache:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each sequence so far, recycled ones included."""
+        """The tokens of each sequence so far, recycled ones included, as a NumPy array."""
         with self._lock, cuda_runtime.using(self._gpu_id):
             self._store.enter()
             known = self._store.known()
@@ -100,11 +127,15 @@ class KVCache:
 
     @property
     def free_pages(self) -> int:
+        """The number of pages left in the pool."""
         return self._status(FREE_COUNT)
 
     @property
     def append_failed(self) -> bool:
-        """Whether an append in a replayed graph has been refused. Until it is set to False, an eager call raises."""
+        """Whether an append in a replayed CUDA graph, which cannot raise, has been refused.
+
+        Until you set it to False, an `append` or `attend` outside a graph raises ValueError.
+        """
         return bool(self._status(FAILED))
 
     @append_failed.setter
@@ -123,10 +154,18 @@ class KVCache:
         cu_seqlens: Array | None = None,
         layout: str = "bhld",
     ) -> None:
-        """Add tokens to all the sequences, or to those listed. If it refuses, the cache is as it was.
+        """Adds tokens to the ends of sequences.
 
-        `k` and `v` are (sequences, kv_heads, tokens, dim), and `lengths` says how many tokens of each to take. With
-        `cu_seqlens` they are packed, as (kv_heads, total, dim). A latent cache takes no `v`.
+        Args:
+            k: The keys, (sequences, kv_heads, tokens, dim), with the cache's dtype and device.
+            v: The values, (sequences, kv_heads, tokens, v_dim). A latent cache takes none.
+            sequences: A list of the sequences that the batch belongs to; by default all.
+            lengths: How many tokens to take for each sequence, if the arrays are padded.
+            cu_seqlens: The cumulative lengths, (sequences + 1,), if the arrays are packed as (kv_heads, total, dim).
+            layout: "bhld", or "blhd" if the token axis comes before the heads.
+
+        Raises:
+            ValueError: The pool is full, or a sequence would pass `max_length`. The cache is as it was.
         """
         if (v is None) != self._is_latent:
             raise TypeError("a latent cache takes only k" if self._is_latent else "append needs v, beside k")
@@ -155,10 +194,20 @@ class KVCache:
         out: Array | None = None,
         **options: Any,
     ) -> Any:
-        """`attnkit.attention` for the last tokens of all the sequences, or of those listed.
+        """Attention of each sequence's last tokens over its cached keys and values. Append those tokens first.
 
-        It takes the same options, less those that say where the keys are. It is causal by default. A `score_mod` or
-        `mask_mod` gets as `b` the sequence's number in the cache.
+        Args:
+            q: The queries, (sequences, heads, q_len, dim). If they are padded, pass `q_lengths`, or pack them with
+                `cu_seqlens_q`.
+            sequences: A list of the sequences that the batch belongs to; by default all.
+            causal: As for `attnkit.attention`, but True by default.
+            stage, return_lse, out: As for `attnkit.attention`.
+            **options: Its other options, except those that say where the keys are: `kv_lengths`, `kv_offset`,
+                `cu_seqlens_k` and `page_table`. A `score_mod` or `mask_mod` gets as `b` the sequence's number in the
+                cache. A cache that recycles pages takes no `mask`, `bias`, `indices` or `q_offset`.
+
+        Returns:
+            The result, (sequences, heads, q_len, v_dim), or `(result, lse)`.
         """
         with self._lock, cuda_runtime.using(self._gpu_id), streams.borrowing(q, *options.values(), out=out):
             if self._is_emulated and emulated.is_on_host(q):
@@ -181,9 +230,15 @@ class KVCache:
     def stats(
         self, q: Array, *, sequences: Any = None, causal: bool = True, stage: str | Stage | None = None, **options: Any
     ) -> stats.Stats:
-        """`attnkit.attention_stats` for the call of `attend` with the same arguments.
+        """Statistics of the weights that `attend` would use, as `attnkit.attention_stats` gives them.
 
-        The last axis of `key_mass` has the tokens that `read` gives, and then zeros up to the most that there can be.
+        Args:
+            q, sequences, causal, stage: As for `attend`.
+            **options: The other options of `attend`, except `return_lse` and `out`.
+
+        Returns:
+            `Stats`. The last axis of its `key_mass` has the tokens that `read` gives, and then zeros up to the most
+            that there can be.
         """
         with self._lock, cuda_runtime.using(self._gpu_id), streams.borrowing(q, *options.values()):
             if self._is_emulated and emulated.is_on_host(q):
@@ -195,13 +250,25 @@ class KVCache:
             return stats.run(_with_known_lengths(call, chosen, known, options), stage)
 
     def read(self, sequence: int) -> tuple[Array, Array]:
-        """Copies of the keys and values that a sequence still holds, as `attend` sees them: (kv_heads, tokens, dim)."""
+        """Copies of the keys and values that a sequence still holds, as `attend` sees them.
+
+        Args:
+            sequence: The sequence's number.
+
+        Returns:
+            `(k, v)`, of (kv_heads, tokens, dim) and (kv_heads, tokens, v_dim).
+        """
         sequence = self._sequence("sequence", sequence)
         k, v = self._read_together(slice(sequence, sequence + 1))
         return k[0], v[0]
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keep a sequence's first `length` tokens."""
+        """Drops the end of a sequence, as after rejected speculative tokens.
+
+        Args:
+            sequence: The sequence's number.
+            length: How many of its first tokens to keep.
+        """
         sequence = self._sequence("sequence", sequence)
         if not is_integer(length):
             raise TypeError(f"length must be an integer, got {length!r}")
@@ -211,10 +278,14 @@ class KVCache:
             self._history.truncate(sequence, before - int(length))
 
     def keep(self, sequence: int, tokens: Any) -> None:
-        """Keep only some of a sequence's tokens, and free the rest.
+        """Keeps only some of a sequence's tokens, and evicts the rest.
 
-        `tokens` are rising indices into those that `read` gives: a list, or an array of (count,) or (kv_heads, count).
         The kept tokens close up, so they have new positions, and `lengths` falls. Their keys do not change.
+
+        Args:
+            sequence: The sequence's number.
+            tokens: Rising indices into the tokens that `read` gives: a list, or an array of (count,) or
+                (kv_heads, count).
         """
         sequence, kept = self._sequence("sequence", sequence), check_kept(tokens, self._sizes[0])
         with self._lock, cuda_runtime.using(self._gpu_id):
@@ -224,11 +295,20 @@ class KVCache:
             self._history.truncate(sequence, before - self.lengths[sequence])
 
     def free(self, sequence: int) -> None:
-        """Empty a sequence, so that it can start again and its pages can be reused."""
+        """Empties a sequence, so that it can start again and its pages can be reused.
+
+        Args:
+            sequence: The sequence's number.
+        """
         self.truncate(sequence, 0)
 
     def fork(self, source: int, target: int) -> None:
-        """Make the empty sequence `target` a copy of `source`. They share its whole pages."""
+        """Makes one sequence a copy of another. They share its whole pages.
+
+        Args:
+            source: The number of the sequence to copy.
+            target: The number of an empty sequence.
+        """
         source, target = self._sequence("source", source), self._sequence("target", target)
         with self._lock, cuda_runtime.using(self._gpu_id):
             self._store.enter()

@@ -82,7 +82,21 @@ class LayerCache(KVCache):
 
 
 class Cache:
-    """The keys and values of all a model's layers, for sequences numbered from 0. `model.new_cache` makes one."""
+    """The paged KV cache of a whole model, for sequences numbered from 0. `Transformer.new_cache` makes one.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import nn
+        >>> model = nn.Transformer(nn.Config(vocab_size=100, context=32, width=32, layers=2, heads=2))
+        >>> cache = model.new_cache(sequences=2, max_length=16)
+        >>> logits = model([[1, 2, 3]], cache, sequences=[0])  # prefill
+        >>> cache.fork(0, 1)
+        >>> logits = model([[4], [5]], cache)  # decode a token of each
+        >>> np.allclose(logits[1, -1], model([[1, 2, 3, 5]])[0, -1], atol=1e-5)
+        True
+        >>> cache.lengths.tolist()
+        [4, 4]
+    """
 
     def __init__(self, layout: Layout, sequences: int, max_length: int) -> None:
         (kv_heads, dim, dtype, gpu_id, quantized), self._layout = layout, layout
@@ -96,23 +110,45 @@ class Cache:
 
     @property
     def lengths(self) -> np.ndarray:
-        """The tokens of each sequence so far."""
+        """The tokens of each sequence so far, as a NumPy array."""
         return self._owner.lengths
 
     def truncate(self, sequence: int, length: int) -> None:
-        """Keep a sequence's first `length` tokens."""
+        """Drops the end of a sequence, in every layer.
+
+        Args:
+            sequence: The sequence's number.
+            length: How many of its first tokens to keep.
+        """
         self._owner.truncate(sequence, length)
 
     def free(self, sequence: int) -> None:
-        """Empty a sequence, so that it can start again."""
+        """Empties a sequence, so that it can start again.
+
+        Args:
+            sequence: The sequence's number.
+        """
         self._owner.free(sequence)
 
     def fork(self, source: int, target: int) -> None:
-        """Make the empty sequence `target` a copy of `source`. They share its whole pages."""
+        """Makes one sequence a copy of another. They share its whole pages.
+
+        Args:
+            source: The number of the sequence to copy.
+            target: The number of an empty sequence.
+        """
         self._owner.fork(source, target)
 
     def read(self, sequence: int, layer: int) -> tuple[Array, Array]:
-        """Copies of a sequence's keys and values in that layer, each (kv_heads, tokens, dim)."""
+        """Copies of a sequence's keys and values in one layer.
+
+        Args:
+            sequence: The sequence's number.
+            layer: The layer's number. A negative one counts from the end.
+
+        Returns:
+            `(k, v)`, each (kv_heads, tokens, dim).
+        """
         return self._layers[check_integer("layer", layer, -len(self._layers), len(self._layers) - 1)].read(sequence)
 
     def _clear(self) -> None:

@@ -20,7 +20,26 @@ def setting(allowed: Sequence[int], is_tuned: bool = True) -> Any:
 
 @dataclass(frozen=True)
 class Stage(ABC):
-    """A way to compute attention: a list of kernels. It holds its settings and no other state."""
+    """One implementation of attention, with its settings: a rung of the ladder, or a kernel of your own.
+
+    Get one from `attnkit.stage`, `attnkit.stages` or `lab.kernel`, and pass it as `attention(..., stage=...)`. It is
+    immutable, and holds no state but its settings.
+
+    Attributes:
+        name: Its name, such as "gpu.flash".
+        device: Where it runs, "cpu" or "gpu".
+        idea: The optimisation that it adds to the rung before.
+        is_custom: Whether it is a user's own. Such a stage never hands over to the decoding kernels.
+        is_approximate: Whether it has a looser accuracy rule, as "gpu.fp8" does. It then runs only if it is named.
+
+    Examples:
+        >>> import attnkit
+        >>> blocked = attnkit.stage("cpu.blocked", block_q=32)
+        >>> blocked.name, blocked.idea
+        ('cpu.blocked', 'cache blocks and online softmax')
+        >>> blocked.settings, blocked.allowed["block_kv"]
+        ({'block_q': 32}, range(1, 4097))
+    """
 
     name: ClassVar[str]
     device: ClassVar[str]
@@ -55,23 +74,25 @@ class Stage(ABC):
 
     @property
     def tunable(self) -> list[str]:
+        """The names of the settings that `lab.tune` may choose."""
         return [item.name for item in fields(self) if item.metadata["is_tuned"]]
 
     @property
     def tuned_settings(self) -> dict[str, int]:
+        """The tunable settings that have been given a value."""
         return {name: value for name, value in self.settings.items() if name in self.tunable}
 
     @property
     def digest(self) -> str:
-        """A hash of a user's source, which tells its edits apart."""
+        """A hash of a user's source, which tells its edits apart. It is empty for a built-in stage."""
         return ""
 
     def current(self) -> "Stage":
-        """The stage as its source now stands."""
+        """The stage as its source now stands, after any edit to a user's file."""
         return self
 
     def why_unavailable(self) -> str | None:
-        """What this machine lacks to run the stage at all."""
+        """What this machine lacks to run the stage at all, or None if it can."""
         return None
 
     @abstractmethod
@@ -80,10 +101,16 @@ class Stage(ABC):
 
     @property
     def takes_variants(self) -> bool:
+        """Whether it runs masks, biases, dropout and user-defined functions."""
         return any(kernel.takes_variants for kernel in self.kernels())
 
     def kernel_for(self, op: Op, problem: Problem) -> Kernel | str:
-        """The kernel that does `op` on this problem, or else why none can."""
+        """The kernel that does an operation on a problem, or else the reason why none can. Dispatch calls this.
+
+        Args:
+            op: The operation, such as "forward" or "backward".
+            problem: The shapes, dtype and options of a checked call.
+        """
         listed = [kernel for kernel in self.kernels() if kernel.op == op]
         if not listed:
             return f"it {'brings' if self.is_custom else 'has'} no {op} pass"

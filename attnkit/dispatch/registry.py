@@ -33,16 +33,41 @@ LADDER: dict[str, Stage] = {
 def stages() -> list[Stage]:
     """The stages that can run on this machine, slowest first on each device.
 
-    Each has a `name`, a `device` ("cpu" or "gpu") and the `idea` that it adds to the one before. One that
-    `is_approximate` has an accuracy rule of its own, and runs only when it is named.
+    Returns:
+        A list of `Stage`. Each has a `name`, a `device` and the `idea` that it adds to the one before.
+
+    Examples:
+        >>> import attnkit
+        >>> [stage.name for stage in attnkit.stages() if stage.device == "cpu"]
+        ['cpu.naive', 'cpu.blocked', 'cpu.simd', 'cpu.parallel']
     """
     return [rung for rung in LADDER.values() if not rung.why_unavailable()]
 
 
 def stage(name: str | Stage, **settings: int | None) -> Stage:
-    """A stage with its tiles or threads set, to pass as `attention(..., stage=...)`.
+    """A stage with its tile sizes or threads set, to pass as `attention(..., stage=...)`.
 
-    `stage("gpu.flash", block_q=64, block_kv=32)` and `stage("gpu.flash:block_q=64,block_kv=32")` are equal.
+    Args:
+        name: A stage's name, which may spell out settings, as in "gpu.flash:block_q=64"; or a `Stage`.
+        **settings: Integers, or None to let the stage choose for each call. `block_q` and `block_kv` are the queries
+            and keys in a tile, on "cpu.blocked", "cpu.simd", "cpu.parallel", "gpu.flash", "gpu.mma" and "gpu.hopper".
+            "cpu.parallel" also has `threads`, and "gpu.tiled" has only `tile`. On "gpu.hopper", `atomics=1` allows a
+            faster backward pass whose bits vary. `Stage.allowed` has the values that each can take.
+
+    Returns:
+        The `Stage`. Whether this machine can run it is checked when it is used.
+
+    Raises:
+        TypeError: The stage has no such setting.
+        ValueError: There is no such stage, or a value is not allowed.
+
+    Examples:
+        >>> import attnkit
+        >>> flash = attnkit.stage("gpu.flash", block_q=64, block_kv=32)
+        >>> print(flash)
+        gpu.flash:block_q=64,block_kv=32
+        >>> flash == attnkit.stage("gpu.flash:block_q=64,block_kv=32")
+        True
     """
     if not isinstance(name, (str, Stage)):
         raise TypeError(f"stage must be a name such as 'cpu.simd' or a stage object, got {name!r}")

@@ -17,18 +17,31 @@ H100 = 9.0
 
 
 class Emulator:
-    """What `with lab.emulator()` gives."""
+    """An emulated GPU, as `with lab.emulator() as gpu` gives it.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> with attnkit.lab.emulator(count=True) as gpu:
+        ...     q = k = v = gpu.asarray(np.ones((32, 16), np.float32))
+        ...     out = attnkit.attention(q, k, v, stage="gpu.tiled").get()
+        >>> np.allclose(out, 1), list(gpu.counts.kernels)
+        (True, ['tiled_scores', 'tiled_softmax', 'tiled_output'])
+    """
 
     def __init__(self, counters: dict[Any, Any] | None) -> None:
         self._library, self._name, self._counters = cuda_runtime.cupy(), cuda_runtime.current_gpu().name, counters
 
     def asarray(self, values: Any) -> Array:
-        """A copy in the emulated GPU's memory, which stands for a CuPy array. Its `get()` copies it back."""
+        """A copy in the emulated GPU's memory, which stands for a CuPy array. Its `get()` copies it back.
+
+        Args:
+            values: An array or a list.
+        """
         return self._library.asarray(arrays.as_array("values", values) if arrays.is_array(values) else values)
 
     @property
     def counts(self) -> Counts:
-        """What the kernels have done so far."""
+        """The `Counts` of all the kernels that have run so far. It needs `lab.emulator(count=True)`."""
         if self._counters is None:
             raise ValueError("nothing was counted; use lab.emulator(count=True)")
         return Counts({("All kernels", f"the {self._name}"): list(self._counters.values())})
@@ -39,10 +52,29 @@ class Emulator:
 
 @contextlib.contextmanager
 def emulator(capability: float = H100, *, count: bool = False) -> Iterator[Emulator]:
-    """In this context the GPU stages run on the CPU, from their real source, and a fault raises `KernelError`.
+    """A context in which the GPU stages run on the CPU, from their real CUDA source. It needs the extra `emulator`.
 
-    A call must name its GPU stage, and may then be given NumPy arrays. `capability` chooses the card, such as 8.0 for
-    an A100. With `count`, the context's `.counts` has the sectors, bank conflicts and barriers of each line of source.
+    A call that names a GPU stage may then be given NumPy arrays, and returns them. A race, an access out of bounds or a
+    deadlock raises `KernelError`. It is meant for small shapes, and gives no timings.
+
+    Args:
+        capability: The compute capability of the card: 7.0 (V100), 7.5 (T4), 8.0 (A100), 8.6, 8.9, 9.0 (H100), 10.0
+            or 12.0.
+        count: Count the sectors, bank conflicts and barriers of each line of source, in `Emulator.counts`.
+
+    Yields:
+        The `Emulator`.
+
+    Raises:
+        UnsupportedError: NVRTC is missing, or cannot compile for that card.
+
+    Examples:
+        >>> import numpy as np, attnkit
+        >>> q, k, v = np.random.default_rng(0).standard_normal((3, 32, 16), np.float32)
+        >>> with attnkit.lab.emulator():
+        ...     out = attnkit.attention(q, k, v, stage="gpu.tiled")
+        >>> np.allclose(out, attnkit.reference.attention(q, k, v), atol=1e-5)
+        True
     """
     number = check_number("capability", capability)
     if not (known := next((each for each in CARDS if number in (each, each / 10)), None)):

@@ -30,7 +30,20 @@ _TILE_KINDS = {"skipped": "#f2f2f2", "masked pair by pair": "#f0a040", "whole, w
 
 
 class Weights(display.Drawn):
-    """Attention weights, for the `heads` and `rows` listed."""
+    """Attention weights and their heat maps, as `lab.weights` returns them.
+
+    Attributes:
+        heads: The numbers of the heads that were computed.
+        rows: The numbers of the queries that were computed.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import lab
+        >>> q, k = np.random.default_rng(0).standard_normal((2, 4, 32, 16), np.float32)
+        >>> found = lab.weights(q, k, heads=[0, 3], rows=range(29, 32))
+        >>> found.heads, found.rows, found.array.shape
+        ([0, 3], [29, 30, 31], (2, 3, 32))
+    """
 
     def __init__(
         self, array: np.ndarray, heads: list[int], rows: list[int], wanted: tuple[int, int], drawn: int, labels: Any
@@ -40,7 +53,7 @@ class Weights(display.Drawn):
 
     @property
     def array(self) -> np.ndarray:
-        """float32, (heads, rows, keys). It raises ValueError if only a sample was computed, for the picture."""
+        """The weights, as float32 of (heads, rows, keys). It raises ValueError if only a sample was computed."""
         if self._array.shape[:2] != self._wanted:
             raise ValueError(
                 f"there are too many weights to compute unasked, so this has only {self._contents(len(self.heads))}. "
@@ -56,6 +69,7 @@ class Weights(display.Drawn):
         yield Text(f"Attention weights: {self._contents(len(self.heads))}, {self._array.shape[2]} keys")
 
     def figure(self) -> "Figure":
+        """A new matplotlib figure with a heat map for each of the first 4 heads, or of up to 32 that were listed."""
         from matplotlib import colormaps
         from matplotlib.colors import LogNorm
 
@@ -109,14 +123,30 @@ def weights(
     query_labels: Sequence[str] | None = None,
     **options: Any,
 ) -> Weights:
-    """The attention weights of one sequence, as `.array`, (heads, rows, keys), and as heat maps.
+    """Computes the attention weights of one sequence, as an array and as heat maps.
+
+    Past `2**24` weights, give both `heads` and `rows`. Otherwise it computes only a sample, for the picture.
 
     Args:
-        heads, rows: an index, a list, a range or a slice; by default all. If one is left out and there are more than
-            2^24 weights, it computes a sample for the picture, and has no `.array`.
-        labels: a text for each key, such as its token. The queries get the last of them, as they are aligned.
-        query_labels: a text for each query instead, as for cross-attention.
-        options: those of `attention`.
+        q, k: The queries and keys, as for `attention`.
+        heads: The query heads to compute, as an index, a list, a range or a slice; by default all.
+        rows: The queries to compute, likewise.
+        sequence: Which sequence of the batch.
+        labels: A text for each key, such as its token. The queries get the last of them, as they are aligned.
+        query_labels: A text for each query instead, as for cross-attention.
+        **options: Every option of `attention`, except `stage`, `return_lse` and `out`.
+
+    Returns:
+        The `Weights`, whose `array` is (heads, rows, keys).
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import lab
+        >>> q = k = np.zeros((3, 16), np.float32)
+        >>> print(lab.weights(q, k, causal=True).array[0].round(2))
+        [[1.   0.   0.  ]
+         [0.5  0.5  0.  ]
+         [0.33 0.33 0.33]]
     """
     call = check_call(q, k, k, **options)
     sequence, q_len, kv_len = _sequence(call, sequence)
@@ -151,7 +181,19 @@ def _check_labels(name: str, labels: Sequence[str] | None, count: int) -> list[s
 
 
 class Mask(display.Drawn):
-    """A mask. `tiles` has 0 for each tile that is skipped, 1 if it is masked pair by pair, and 2 if it is whole."""
+    """A picture of a mask and of the tiles that a kernel skips, as `lab.mask` returns it.
+
+    Attributes:
+        tiles: An array with a row for each tile of queries, and a column for each tile of keys. It has 0 where the tile
+            is skipped, 1 where it is masked pair by pair, and 2 where it is wholly visible.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> print(lab.mask(384, causal=True).tiles)
+        [[1 0 0]
+         [2 1 0]
+         [2 2 1]]
+    """
 
     def __init__(
         self, visible: np.ndarray, tiles: np.ndarray, lengths: tuple[int, int], blocks: tuple[int, int]
@@ -163,6 +205,7 @@ class Mask(display.Drawn):
         yield Text("Of {:,} tiles of {} x {}: {}".format(self.tiles.size, *self._blocks, shares))
 
     def figure(self) -> "Figure":
+        """A new matplotlib figure, with the visible pairs beside the tiles."""
         from matplotlib.colors import ListedColormap
         from matplotlib.patches import Patch
 
@@ -197,7 +240,27 @@ def mask(
     head: int = 0,
     **options: Any,
 ) -> Mask:
-    """A picture of the keys that the options of `attention` leave visible, and of the tiles that a kernel skips."""
+    """Draws the keys that the options of `attention` leave visible, and the tiles that a kernel would skip.
+
+    Args:
+        seq_len: The number of queries, up to `2**18`.
+        kv_len: The number of keys; by default `seq_len`.
+        block_q: The queries in a tile.
+        block_kv: The keys in a tile.
+        batch_size: The number of sequences, for options that differ among them.
+        num_heads: The number of heads, likewise.
+        sequence: Which sequence to show.
+        head: Which head to show.
+        **options: Every option of `attention`, except `stage`, `return_lse` and `out`.
+
+    Returns:
+        The `Mask`.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> lab.mask(1024, window=(128, 0))
+        Of 64 tiles of 128 x 128: 77% skipped, 23% masked pair by pair, 0% whole, with no masking
+    """
     from attnkit.cpu.host import coverage
 
     names = "batch_size", "num_heads", "seq_len", "kv_len", "block_q", "block_kv"

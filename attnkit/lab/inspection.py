@@ -39,19 +39,33 @@ class KernelFacts(NamedTuple):
 
 
 class Inspection(display.Shown):
-    """What `lab.inspect` found: a GPU stage's `kernels`, `ptx` and `sass`, or a CPU stage's `assembly`."""
+    """What the compiler made of a stage, as `lab.inspect` returns it. It prints as a table.
+
+    Attributes:
+        kernels: For a GPU stage, an entry for each launch. Each has the kernel's `name`, the grid's `blocks`, a block's
+            `threads` and `shared_bytes`, a thread's `registers` and `spill_bytes`, and an SM's `resident_blocks` and
+            `occupancy`, from 0 to 1. For a CPU stage it is empty.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> found = lab.inspect("gpu.tiled", seq_len=64, dtype="float32")
+        >>> found.kernels[0].threads, "ld.shared" in found.ptx
+        (256, True)
+    """
 
     def __init__(self, title: str, kernels: list[KernelFacts], binaries: list[Binary], assembly: str = "") -> None:
         self.kernels, self._title, self._binaries, self._assembly = kernels, title, binaries, assembly
 
     @property
     def ptx(self) -> str:
+        """A GPU stage's PTX, as text."""
         if self._assembly:
             raise UnsupportedError("a CPU stage has no PTX; ask for its assembly")
         return "\n".join(binary.ptx for binary in self._binaries)
 
     @property
     def sass(self) -> str:
+        """A GPU stage's SASS, as text. It needs `nvdisasm`."""
         if self._assembly:
             raise UnsupportedError("a CPU stage has no SASS; ask for its assembly")
         return "\n".join(disassemble(binary.cubin) for binary in self._binaries)

@@ -39,7 +39,21 @@ class Measured(NamedTuple):
 
 
 class Profile(display.Shown):
-    """What `lab.profile` found: the `kernels`, and their `measured_bytes` beside the `modelled_bytes`."""
+    """What Nsight Compute measured, as `lab.profile` returns it. It prints as tables.
+
+    Attributes:
+        report: The path of the saved report.
+        kernels: An entry for each launch, with its `name`, `seconds` and `memory_bytes`. Its `busy` gives the share of
+            their peaks that "SM", "L1", "L2" and "memory" reached.
+        measured_bytes: The bytes that all the kernels read from and wrote to DRAM.
+        modelled_bytes: The bytes that the roofline model expects.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> found = lab.profile("gpu.tiled", seq_len=1024)  # doctest: +SKIP
+        >>> [kernel.name for kernel in found.kernels]  # doctest: +SKIP
+        ['tiled_scores', 'tiled_softmax', 'tiled_output']
+    """
 
     def __init__(self, title: str, report: Path, kernels: list[Measured], flops: int, modelled_bytes: int) -> None:
         self.report, self.kernels, self.modelled_bytes = report, kernels, modelled_bytes

@@ -44,7 +44,17 @@ class _Outcome(NamedTuple):
 
 
 class Tuning(display.Shown):
-    """What `lab.tune` found. `best` maps each (dtype, dim) to the saved settings, empty where the defaults won."""
+    """The result of autotuning, as `lab.tune` returns it. It prints the fastest settings, and those that it rejected.
+
+    Attributes:
+        best: For each `(dtype, dim)`, the settings that were saved. They are empty where the defaults won.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> tuning = lab.tune("cpu.blocked", {"block_q": [32], "block_kv": [64]}, seq_len=128, num_runs=1)
+        >>> tuning.best["float32", 64] in ({"block_q": 32, "block_kv": 64}, {})
+        True
+    """
 
     def __init__(self, outcomes: list[_Outcome]) -> None:
         self._outcomes = outcomes

@@ -15,18 +15,47 @@ _ARCHITECTURES |= dict.fromkeys(llama_settings.DEFAULTS, llama.Llama)
 
 
 def load(name_or_folder: Source, device: str = "cpu", dtype: Any = "float32") -> Transformer:
-    """Loads a GPT-2, Llama, Mistral, Qwen2 or Qwen3 model, a tensor at a time.
+    """Loads a GPT-2, Llama, Mistral, Qwen2 or Qwen3 checkpoint, a tensor at a time. It needs the extra `models`.
 
     Args:
-        name_or_folder: a name on the Hugging Face Hub, such as "HuggingFaceTB/SmolLM2-135M-Instruct", or a folder.
+        name_or_folder: A name on the Hugging Face Hub, or a folder with a config.json and safetensors weights.
         device: "cpu", or "gpu" for the current one.
-        dtype: of the weights and the logits. Generation is fastest in 16 bits.
+        dtype: That of the weights and the logits. Generation is fastest in 16 bits.
+
+    Returns:
+        The `Transformer`.
+
+    Raises:
+        OSError: The model cannot be fetched.
+        ValueError: Its architecture or a setting is not implemented, or a tensor is missing or malformed.
+
+    Examples:
+        >>> from attnkit import nn
+        >>> from tokenizers import Tokenizer
+        >>> name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+        >>> model, tokenizer = nn.load(name), Tokenizer.from_pretrained(name)
+        >>> tokens = model.generate([tokenizer.encode("The capital of France is").ids], 1)
+        >>> tokenizer.decode(tokens[0].tolist())
+        'The capital of France is Paris'
     """
     return _load(name_or_folder, device, dtype, _ARCHITECTURES)
 
 
 def load_gpt2(name_or_folder: Source, device: str = "cpu", dtype: Any = "float32") -> Transformer:
-    """`load`, for GPT-2 alone."""
+    """Loads a GPT-2 checkpoint. It is `load`, but refuses every other architecture.
+
+    Args:
+        name_or_folder, device, dtype: As for `load`.
+
+    Returns:
+        The `Transformer`, whose `config` is an `nn.Config`.
+
+    Examples:
+        >>> from attnkit import nn
+        >>> model = nn.load_gpt2("openai-community/gpt2")
+        >>> model.config.layers, model([[15496, 995]]).shape
+        (12, (1, 2, 50257))
+    """
     return _load(name_or_folder, device, dtype, {"gpt2": gpt2.Config})
 
 

@@ -23,11 +23,36 @@ _GPU_STEPS_BETWEEN_STOPS = 8  # looking for a stop token makes the GPU wait for 
 
 
 class Transformer:
-    """A decoder-only transformer. `nn.load` makes one from a checkpoint.
+    """A decoder-only transformer, for inference. `nn.load` makes one from a checkpoint.
 
-    For an `nn.Config`, the `weights` are under GPT-2's names, or else drawn at random from `seed`. The logits come
-    from `lm_head.weight` if that is among them, and from the embedding otherwise. With `device="gpu"` the model lies
-    on the current GPU, and gives CuPy arrays.
+    Args:
+        config: The architecture and its sizes: an `nn.Config`, or the `config` of a loaded model.
+        weights: Arrays under the names of `config.weight_shapes()`; by default random ones. The logits come from
+            `lm_head.weight` if that is among them, and from the embedding otherwise.
+        device: "cpu", or "gpu" for the current GPU, where the model gives CuPy arrays.
+        dtype: That of the weights and the logits: float64, float32, float16 or bfloat16.
+        seed: The seed of the random weights.
+
+    Attributes:
+        config: Its architecture, which has `vocab_size`, `context`, `width`, `layers` and `heads`.
+        device: "cpu" or "gpu".
+        dtype: The NumPy dtype of its weights and logits.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import nn
+        >>> model = nn.Transformer(nn.Config(vocab_size=100, context=32, width=32, layers=2, heads=2))
+        >>> ids = [[1, 2, 3]]
+        >>> model(ids).shape
+        (1, 3, 100)
+        >>> tokens = model.generate(ids, 4)
+        >>> tokens[0].tolist() == ids[0] + [token for _, token in model.stream(ids, 4)]
+        True
+
+        The fused kernels agree with plain NumPy:
+
+        >>> np.allclose(model(ids), model.using(plain=True)(ids), atol=1e-5)
+        True
     """
 
     def __init__(
@@ -56,6 +81,7 @@ class Transformer:
 
     @property
     def blocks(self) -> list[Block]:
+        """The list of its `Block` objects, from first to last."""
         return self._network.blocks
 
     @blocks.setter
@@ -70,12 +96,17 @@ class Transformer:
         by_layer: Mapping[int, Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> "Transformer":
-        """The same weights, run another way. Earlier choices do not carry over.
+        """A model that shares these weights, and runs them another way. Earlier choices do not carry over.
 
         Args:
-            plain: True, or any of "attention", "layer_norm" and "mlp", to run those as plain NumPy or CuPy.
-            stage, options: for `attnkit.attention`; and `quantized=True`, for keys and values of 8 bits.
-            by_layer: more of those for some layers, by their numbers.
+            plain: True, or any of "attention", "layer_norm" and "mlp", to run those as unfused NumPy or CuPy.
+            stage: The stage for attention, which may be your own.
+            by_layer: A stage or options for single layers, by their numbers, as in `{0: {"window": None}}`.
+            **options: Options of `attnkit.attention`, except `layout`, `return_lse`, `out` and `page_table`. They
+                replace the model's own. Also `quantized=True`, which rounds keys and values to int8.
+
+        Returns:
+            The new `Transformer`.
         """
         parts, layers = _check_parts(plain), len(self.blocks)
         own = {
@@ -96,10 +127,19 @@ class Transformer:
         return model
 
     def __call__(self, ids: Any, cache: Cache | None = None, *, sequences: Sequence[int] | None = None) -> Array:
-        """The logits, (batch, length, vocab_size), for (batch, length) integers.
+        """The forward pass.
 
-        With a cache, they continue all its sequences, or those listed, and are added to it. If that fails, the cache is
-        as it was.
+        Args:
+            ids: The tokens, as (batch, length) integers.
+            cache: A cache from `new_cache`. The tokens then continue its sequences, and are added to it. If the call
+                fails, the cache is as it was.
+            sequences: A list of the cache's sequences that the batch belongs to; by default all.
+
+        Returns:
+            The logits, (batch, length, vocab_size).
+
+        Raises:
+            ValueError: A token is out of range, or a sequence would pass the context.
         """
         ids, network = self._check_ids(ids), self._network
         with cuda_runtime.using(network.gpu_id):
@@ -110,13 +150,26 @@ class Transformer:
                 return network.head(network.hidden(ids, cache)).astype(self.dtype, copy=False)
 
     def new_cache(self, sequences: int, max_length: int) -> Cache:
-        """An empty cache, for `model(ids, cache)`, with room for so many tokens in each sequence."""
+        """An empty `Cache`, for your own decoding loop with `model(ids, cache)`.
+
+        Args:
+            sequences: The number of sequences.
+            max_length: The most tokens of a sequence, up to the model's context.
+        """
         self._check_context("max_length is {}", check_integer("max_length", max_length, 1, 2**31))
         with cuda_runtime.using(self._network.gpu_id):
             return Cache(self._network.cache_layout(), sequences, max_length)
 
     def qkv(self, ids: Any, layer: int) -> tuple[Array, ...]:
-        """The q, k and v of that layer, after any RoPE. Each is (batch, heads, length, dim)."""
+        """The queries, keys and values that one layer attends with, after any RoPE.
+
+        Args:
+            ids: The tokens, as (batch, length) integers.
+            layer: The layer's number. A negative one counts from the end.
+
+        Returns:
+            `(q, k, v)`, each (batch, heads, length, dim). With GQA, `k` and `v` have fewer heads.
+        """
         layer = check_integer("layer", layer, -self.config.layers, self.config.layers - 1) % self.config.layers
         with cuda_runtime.using(self._network.gpu_id):
             normalised = self._network.hidden(self._check_ids(ids), depth=layer)
@@ -134,15 +187,22 @@ class Transformer:
         stop: Collection[int] | int | None = None,
         use_cache: bool = True,
     ) -> Array | list[Array]:
-        """Each prompt with its continuation: (batch, length + new_tokens), or a list if their lengths can differ.
+        """Continues prompts, greedily or by sampling.
 
         Args:
-            ids: the prompts, which may have different lengths.
-            temperature, seed: give both to sample. By default it is greedy.
-            top_k, top_p: sample among the likeliest so many tokens, or the fewest that have that share of the chance.
-            stop: tokens that end a sequence. It keeps the first that it makes.
+            ids: The prompts, each a list or array of tokens. They may have different lengths.
+            new_tokens: The most tokens to add to each.
+            temperature: 0 is greedy. Above 0 it samples, and needs a `seed`.
+            top_k: Sample among only so many of the likeliest tokens.
+            top_p: Sample among the fewest of those whose probabilities add up to this (nucleus sampling).
+            seed: The seed for sampling.
+            stop: A token, or several, that end a sequence. The sequence keeps the one that ended it.
             use_cache: False runs the whole sequence at each step, which suits a stage that cannot read a cache. That
                 also happens where a cache would give other tokens, as with `causal=False`.
+
+        Returns:
+            Each prompt with its continuation. That is one array of (batch, length + new_tokens) if the prompts have one
+            length and there is no `stop`, and otherwise a list of arrays.
         """
         request = self._check_request(ids, new_tokens, temperature, top_k, top_p, seed, stop, use_cache)
         at_once = 2**31 if stop is None else _GPU_STEPS_BETWEEN_STOPS if self.device == "gpu" else 1
@@ -166,18 +226,25 @@ class Transformer:
         stop: Collection[int] | int | None = None,
         use_cache: bool = True,
     ) -> Iterator[tuple[int, int]]:
-        """The new tokens of `generate` as they are made, each as `(its sequence's index, token)`."""
+        """The new tokens of `generate`, one by one as they are made.
+
+        Args:
+            ids, new_tokens, temperature, top_k, top_p, seed, stop, use_cache: As for `generate`.
+
+        Returns:
+            An iterator of `(the sequence's index, token)`.
+        """
         request = self._check_request(ids, new_tokens, temperature, top_k, top_p, seed, stop, use_cache)
         steps = generation.generate(self._network, request, 1)
         return ((index, token) for step in steps for index, token in enumerate(step[:, 0].tolist()) if token >= 0)
 
     def perplexity(self, ids: Any, *, context: int | None = None, stride: int | None = None) -> float:
-        """`exp` of the mean loss on each token of one text, after its first.
+        """The perplexity of one text: `exp` of the mean cross-entropy of each token after its first.
 
         Args:
-            ids: the text's tokens, as a flat list or array of any length.
-            context: the tokens that the model takes at once. By default that is its whole context.
-            stride: how far it then moves on, by default as far. With less, each token has more before it.
+            ids: The text's tokens, as a flat list or array of any length.
+            context: The tokens that the model takes at once. By default that is its whole context.
+            stride: How far it then moves on, by default as far. With less, each token has more before it.
         """
         if len(ids := token_ids.check_list("ids", ids, self.config.vocab_size)) < 2:
             raise ValueError("ids must have at least two tokens: one to see, and one to predict")

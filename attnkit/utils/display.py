@@ -33,6 +33,17 @@ _PAGE = '<pre style="font:12px/1.3 monospace;white-space:pre;overflow-x:auto">{c
 
 
 class Shown(ABC):
+    """The base of the workbench's results. One prints as text, in colour through `rich`, and as HTML in a notebook.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> found = lab.mask(256, causal=True)
+        >>> isinstance(found, lab.Shown)
+        True
+        >>> print(found)
+        Of 4 tiles of 128 x 128: 25% skipped, 50% masked pair by pair, 25% whole, with no masking
+    """
+
     _width = 110  # in characters, where no terminal decides it
 
     @abstractmethod
@@ -55,14 +66,29 @@ class Shown(ABC):
 
 
 class Drawn(Shown):
-    """A result with a picture, which a notebook shows under its text."""
+    """A result with a picture, which a notebook shows under its text.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> from attnkit import lab
+        >>> found = lab.mask(256, causal=True)
+        >>> [axes.get_title() for axes in found.figure().axes]
+        ['visible pairs', 'tiles of 128 x 128']
+        >>> found.save("mask.png")
+        >>> Path("mask.png").is_file()
+        True
+    """
 
     @abstractmethod
     def figure(self) -> "Figure":
         """A new matplotlib figure."""
 
     def save(self, path: FilePath) -> None:
-        """Writes the picture as .png, .svg or .pdf."""
+        """Writes the picture to a file.
+
+        Args:
+            path: A name that ends in .png, .svg or .pdf. It replaces only a file of the same kind.
+        """
         path = Path(path)
         files.check_writable(path, plot_kind(path))
         files.write_whole(path, self._encoded(path.suffix[1:].lower()))

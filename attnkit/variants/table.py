@@ -24,15 +24,51 @@ watcher: ContextVar[Watcher | None] = ContextVar("watcher", default=None)
 
 
 def table(values: Any) -> "Table":
-    """A copy of `values`, from either device, that `score_mod` and `mask_mod` may index on either device.
+    """Copies an array into a lookup table that a `score_mod` or `mask_mod` may index, on the CPU or the GPU.
 
-    With fewer indices than axes, a read gives a row. From `-len` to -1 indices wrap. Past either end, a bare `b`,
-    `h` or position raises ValueError, and an index that was computed is clamped.
+    With fewer indices than axes, a read gives a row. Indices from `-len` to -1 wrap. Past either end, a bare `b`, `h`
+    or position raises ValueError, and an index that was computed is clamped.
+
+    Args:
+        values: A list, or an array on either device, of up to `2**28` booleans, integers or floats.
+
+    Returns:
+        The `Table`. If it holds floats and a `score_mod` reads it, `attention_vjp` can give its gradient.
+
+    Examples:
+        With equal scores, each query gets the mean of the values in its own document:
+
+        >>> import numpy as np, attnkit
+        >>> document = attnkit.table([0, 0, 1, 1])
+        >>> def same_document(b, h, q_pos, kv_pos):
+        ...     return document[q_pos] == document[kv_pos]
+        >>> q = k = np.zeros((4, 1), np.float32)
+        >>> v = np.float32([[0], [2], [4], [6]])
+        >>> attnkit.attention(q, k, v, mask_mod=same_document).ravel()
+        array([1., 1., 5., 5.], dtype=float32)
     """
     return Table(values)
 
 
 class Table:
+    """A lookup table that a `score_mod` or `mask_mod` may index, as in `table[h, q_pos]`. `attnkit.table` makes one.
+
+    Args:
+        values: The array to copy, as for `attnkit.table`.
+
+    Attributes:
+        shape: The shape of its contents.
+        dtype: Their dtype, which a read has too.
+        copies: Its contents on each device, which kernels read.
+
+    Examples:
+        >>> import attnkit
+        >>> gains = attnkit.table([1.0, 2.0])
+        >>> gains.update([0.5, 1.5, 2.5])
+        >>> print(gains.shape, gains[-1])
+        (3,) 2.5
+    """
+
     shape: tuple[int, ...] = ()
     dtype: Any = None  # as given, which is what a read has
     _stored: Any = None  # the dtype that kernels read, which holds the same numbers
@@ -48,7 +84,12 @@ class Table:
         return f"attnkit.table({self._array.astype(self.dtype)!r})"
 
     def update(self, values: Any) -> None:
-        """Replace the contents, for all later calls."""
+        """Replaces the contents, for all later calls.
+
+        Args:
+            values: The new contents, of any shape. With the same shape and dtype they are written in place on the GPU,
+                so that a captured CUDA graph reads them.
+        """
         given = arrays.to_numpy(check_values(values))
         dtype = promotion.check_dtype(given.dtype, "a table")
         limits = (int(given.min()), int(given.max())) if dtype.kind in "iu" else None
@@ -90,6 +131,11 @@ class Table:
         return watch(self, places) if (watch := watcher.get()) else self.values_at(places)
 
     def values_at(self, places: tuple[Any, ...]) -> np.ndarray:
+        """The elements that a function reads when it runs on NumPy arrays. Indexing calls this.
+
+        Args:
+            places: Integers that are in range, or arrays of them, one for each leading axis.
+        """
         return self._array[places].astype(self.dtype)
 
     def _check_extents(self, indices: tuple[Any, ...]) -> None:
@@ -103,7 +149,11 @@ class Table:
                 )
 
     def traced_load(self, indices: list[Any]) -> Any:
-        """The element at those indices, or if there are further axes, a row."""
+        """Records a read while a function is traced: of an element, or of a row if axes remain. Indexing calls this.
+
+        Args:
+            indices: Traced integers, one for each leading axis.
+        """
         tape, flat, further = indices[0].tape, None, self.shape[len(indices) :]
         lookup, sizes = self._arguments(tape, tape.in_mask and any(index.uses for index in indices))
         for index, size in zip(indices, sizes, strict=False):

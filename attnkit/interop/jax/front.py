@@ -17,10 +17,30 @@ _NUMBERS = ("scale", "softcap", "dropout")
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, return_lse: bool = False, **options: Any) -> Any:
-    """`attnkit.attention` on JAX's arrays, with the same options except `out`.
+    """`attnkit.attention` on JAX arrays, under `jit`, `grad` and `vmap`.
 
-    Gradients flow to `q`, `k`, `v`, `bias`, `sinks`, `alibi_slopes` and the arrays that a `score_mod` closes over, from
-    the result and from `lse`. Functions may be written with `jax.numpy`. `seed` may be a key of `jax.random`.
+    Gradients flow from the result and from `lse` to `q`, `k`, `v`, `bias`, `sinks`, `alibi_slopes` and the arrays that
+    a `score_mod` closes over. A second derivative raises.
+
+    Args:
+        q, k, v: Arrays shaped as for `attnkit.attention`. For the order of axes of `jax.nn.dot_product_attention`, pass
+            `layout="blhd"`.
+        return_lse: Also return each query's log-sum-exp.
+        **options: Every other option of `attnkit.attention`, except `out`. A `score_mod` or `mask_mod` may be written
+            with `jax.numpy`, and `seed` may be a key of `jax.random`. `scale`, `softcap` and `dropout` cannot be
+            traced.
+
+    Returns:
+        The result, or `(result, lse)`, as JAX arrays.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp
+        >>> from attnkit.interop.jax import attention
+        >>> q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 2, 32, 16))
+        >>> def loss(gains):
+        ...     return attention(q, k, v, score_mod=lambda score, b, h, q_pos, kv_pos: gains[h] * score).sum()
+        >>> jax.jit(jax.grad(loss))(jnp.ones(2)).shape
+        (2,)
     """
     q, k, v = map(jnp.asarray, (q, k, v))
     for name in _NUMBERS:

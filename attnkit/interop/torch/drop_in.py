@@ -23,7 +23,30 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """As PyTorch's function of this name. So `is_causal` aligns the first query with the first key."""
+    """A drop-in replacement for `torch.nn.functional.scaled_dot_product_attention`, gradients included.
+
+    Args:
+        query: (..., heads, q_len, dim). The leading axes of all three tensors broadcast.
+        key: (..., kv_heads, kv_len, dim).
+        value: (..., kv_heads, kv_len, v_dim).
+        attn_mask: Booleans, where True keeps a key, or floats to add to the scores. It broadcasts to
+            (..., heads, q_len, kv_len). A `CausalBias` is taken too.
+        dropout_p: The share of the weights to drop. They are not those that PyTorch's own kernels would drop.
+        is_causal: Apply a causal mask that aligns the first query with the first key.
+        scale: The factor on the scores; `dim ** -0.5` by default.
+        enable_gqa: Allow groups of query heads to share a key head.
+
+    Returns:
+        The result, (..., heads, q_len, v_dim).
+
+    Examples:
+        >>> import torch
+        >>> from attnkit.interop.torch import scaled_dot_product_attention
+        >>> q, k, v = torch.randn(3, 1, 2, 32, 16)
+        >>> theirs = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        >>> torch.allclose(scaled_dot_product_attention(q, k, v, is_causal=True), theirs, atol=1e-5)
+        True
+    """
     options: dict[str, Any] = {"causal": True, "q_offset": 0} if is_causal else {}
     if isinstance(attn_mask, CausalBias):
         if is_causal:
@@ -94,9 +117,36 @@ def flex_attention(
     return_aux: AuxRequest | None = None,
     mask_mod: Callable[..., Any] | None = None,
 ) -> Any:
-    """As `torch.nn.attention.flex_attention.flex_attention`. It needs no `torch.compile`, and ignores `kernel_options`.
+    """A drop-in replacement for `torch.nn.attention.flex_attention.flex_attention`. It needs no `torch.compile`.
 
-    A bare `mask_mod` can take the place of a `block_mask`, since the kernels find the tiles to skip by themselves.
+    Args:
+        query: (batch, heads, q_len, dim).
+        key: (batch or 1, kv_heads, kv_len, dim).
+        value: (batch or 1, kv_heads, kv_len, v_dim).
+        score_mod: A function `f(score, b, h, q_idx, kv_idx)` that gives each score anew. Both indices start at 0.
+        block_mask: A `BlockMask`. A key counts if its block is listed and the mask's own `mask_mod` keeps it.
+        scale: The factor on the scores; `dim ** -0.5` by default.
+        enable_gqa: Allow groups of query heads to share a key head.
+        return_lse: Also return each query's log-sum-exp.
+        kernel_options: Ignored.
+        return_aux: An `AuxRequest`, which may ask for `lse`.
+        mask_mod: A function `f(b, h, q_idx, kv_idx)` that is True to keep a key, in place of a `block_mask`. The
+            kernels find the tiles to skip by themselves.
+
+    Returns:
+        The result, (batch, heads, q_len, v_dim); `(result, lse)` with `return_lse`; or `(result, AuxOutput)` with
+        `return_aux`.
+
+    Raises:
+        UnsupportedError: `return_aux` asks for `max_scores`.
+
+    Examples:
+        >>> import torch
+        >>> from attnkit.interop.torch import flex_attention
+        >>> q, k, v = torch.randn(3, 1, 2, 32, 16)
+        >>> out = flex_attention(q, k, v, mask_mod=lambda b, h, q_idx, kv_idx: kv_idx <= q_idx)
+        >>> torch.allclose(out, torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True), atol=1e-5)
+        True
     """
     if not query.ndim == key.ndim == value.ndim == 4:
         raise ValueError(f"query, key and value must have 4 axes; got {query.shape}, {key.shape} and {value.shape}")

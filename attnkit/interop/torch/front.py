@@ -21,11 +21,31 @@ _SIMPLE_TYPES = {type(None), bool, int, float, str}
 def attention(
     q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool = False, out: Tensor | None = None, **options: Any
 ) -> Any:
-    """`attnkit.attention` on tensors, with the same options.
+    """`attnkit.attention` on PyTorch tensors, with autograd, autocast and `torch.compile`.
 
-    Gradients flow to `q`, `k`, `v`, `bias`, `sinks`, `alibi_slopes` and the tensors that a `score_mod` captures, from
-    the result and from `lse`. Functions may be written with PyTorch, as for FlexAttention. With `dropout` and no
-    `seed`, one is drawn from PyTorch's generator.
+    Gradients flow from the result and from `lse` to `q`, `k`, `v`, `bias`, `sinks`, `alibi_slopes` and the tensors that
+    a `score_mod` captures. A second derivative raises.
+
+    Args:
+        q, k, v: Dense tensors on the CPU or a GPU, shaped as for `attnkit.attention`.
+        return_lse: Also return each query's log-sum-exp.
+        out: A tensor to copy the result into.
+        **options: Every other option of `attnkit.attention`, with tensors for arrays. A `score_mod` or `mask_mod` may
+            be written with PyTorch, as for FlexAttention. With `dropout` and no `seed`, one is drawn from PyTorch's
+            generator.
+
+    Returns:
+        The result, or `(result, lse)`, as tensors.
+
+    Examples:
+        >>> import torch
+        >>> from attnkit.interop.torch import attention
+        >>> q, k, v = torch.randn(3, 1, 2, 32, 16)
+        >>> gains = torch.ones(2, requires_grad=True)
+        >>> out = attention(q, k, v, causal=True, score_mod=lambda score, b, h, q_idx, kv_idx: gains[h] * score)
+        >>> out.sum().backward()
+        >>> out.shape, gains.grad.shape
+        (torch.Size([1, 2, 32, 16]), torch.Size([2]))
     """
     for name, x in (("q", q), ("k", k), ("v", v)):
         if not isinstance(x, Tensor) or x.is_nested:

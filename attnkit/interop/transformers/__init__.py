@@ -14,12 +14,31 @@ __all__ = ["register"]
 
 
 def register(name: str = "attnkit", *, by_layer: Mapping[int, Mapping[str, Any]] | None = None, **options: Any) -> None:
-    """Makes `attn_implementation=name` run attnkit. Registering a name again changes the models that use it.
+    """Registers attnkit with transformers, so that a model with `attn_implementation=name` runs on its kernels.
 
     Args:
-        options: for every layer, such as a `stage`, a `window` or a `score_mod`. Masks join the model's own, and the
-            others replace its own.
-        by_layer: more options for some layers, by their `layer_idx`.
+        name: The name to register. Registering it again changes the models that use it.
+        by_layer: More options for single layers, by their `layer_idx`, as in `{0: {"window": None}}`.
+        **options: Options of `attnkit.attention` for every layer: `stage`, `deterministic`, `scale`, `causal`,
+            `window`, `softcap`, `alibi_slopes`, `sinks`, `dropout`, `score_mod` and `mask_mod`. Masks join the model's
+            own, and the others replace its own.
+
+    Raises:
+        TypeError: An option is not one of those.
+        ValueError: The name has a word that means something to transformers, such as "flash" or "sdpa".
+
+    Examples:
+        >>> import torch
+        >>> from transformers import AutoModelForCausalLM, GPT2Config
+        >>> from attnkit.interop.transformers import register
+        >>> register()
+        >>> config = GPT2Config(n_embd=32, n_layer=2, n_head=2)
+        >>> model = AutoModelForCausalLM.from_config(config, attn_implementation="attnkit").eval()
+        >>> ids = torch.tensor([[1, 2, 3]])
+        >>> ours = model(ids).logits
+        >>> model.set_attn_implementation("eager")
+        >>> torch.allclose(ours, model(ids).logits, atol=1e-5)
+        True
     """
     # transformers looks for these words in a name, and takes one with a slash for a kernel to download.
     if not re.fullmatch(r"[\w.-]+", name) or re.search("flash|sdpa|flex_attention|eager|paged", name):

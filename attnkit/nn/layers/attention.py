@@ -62,13 +62,25 @@ class Attention(Projecting):
 
     @streams.borrows_arguments
     def __call__(self, x: Array, cache: KVCache | None = None) -> Array:
-        """`x` is (batch, length, width). With a cache, its tokens are appended, and attend to all that are there."""
+        """Runs the layer, and gives a result in the shape of `x`.
+
+        Args:
+            x: (batch, length, width), with the layer's dtype and device.
+            cache: A `KVCache`. The tokens of `x` are then appended to it, and attend to all that it holds.
+        """
         with cuda_runtime.using(self._gpu_id):
             return self._rounded(self._finish(self._project(x), cache))
 
     @streams.borrows_arguments
     def qkv(self, x: Array) -> tuple[Array, ...]:
-        """The q, k and v that it attends with, after any RoPE. Each is (batch, heads, length, dim)."""
+        """The queries, keys and values that it attends with, after any RoPE.
+
+        Args:
+            x: (batch, length, width), with the layer's dtype and device.
+
+        Returns:
+            `(q, k, v)`, each (batch, heads, length, dim).
+        """
         with cuda_runtime.using(self._gpu_id):
             self._rotate(projected := self._project(x), None)
             return tuple(each.swapaxes(1, 2).astype(self._dtype, order="C") for each in self._heads.split(projected))
@@ -159,9 +171,32 @@ def _in_8_bits(k: Array, v: Array) -> list[Array]:
 
 
 class MultiHeadAttention(Attention):
-    """Self-attention with its projections, and the options of `attnkit.attention`.
+    """Multi-head self-attention with its input and output projections. It copies its weights.
 
-    `weight_qkv` is (width, 3 * width), for q, k and v in turn.
+    Args:
+        weight_qkv: (width, 3 x width), with the columns of q, k and v in turn. Its dtype and device are the layer's.
+        bias_qkv: (3 x width,).
+        weight_out: The output projection, as (inputs, outputs), both `width`.
+        bias_out: (width,).
+        heads: The number of heads, which must divide the width.
+        plain: Run unfused NumPy or CuPy, as a baseline. It then takes no stage, and no option but `causal`.
+        stage: As for `attnkit.attention`.
+        causal: Likewise, but True by default.
+        **options: Its other options, except `layout`, `return_lse`, `out` and `page_table`.
+
+    Examples:
+        With a cache, the last token alone gives what it gave in the whole sequence:
+
+        >>> import numpy as np, attnkit
+        >>> rng = np.random.default_rng(0)
+        >>> weights = [rng.random(shape, np.float32) - 0.5 for shape in [(8, 24), (24,), (8, 8), (8,)]]
+        >>> layer = attnkit.nn.MultiHeadAttention(*weights, heads=2)
+        >>> x = rng.standard_normal((1, 5, 8), np.float32)
+        >>> cache = attnkit.KVCache(sequences=1, kv_heads=2, dim=4, max_length=16)
+        >>> layer(x[:, :4], cache).shape
+        (1, 4, 8)
+        >>> np.allclose(layer(x[:, 4:], cache), layer(x)[:, 4:], atol=1e-5)
+        True
     """
 
     @streams.borrows_arguments

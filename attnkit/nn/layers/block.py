@@ -17,13 +17,38 @@ _OUR_LAYERS = frozenset((LayerNorm, RMSNorm, Attention, MultiHeadAttention, MLP,
 
 
 class Block:
-    """`x += attention(norm_1(x))`, and then `x += mlp(norm_2(x))`."""
+    """A pre-norm transformer block: `x += attention(norm_1(x))`, and then `x += mlp(norm_2(x))`.
+
+    It takes its four layers in that order. A model's blocks are in `model.blocks`.
+
+    Attributes:
+        norm_1: The norm before attention, such as a `LayerNorm`.
+        attention: The attention layer, such as a `MultiHeadAttention`.
+        norm_2: The norm before the MLP.
+        mlp: The feed-forward layer, such as an `MLP`.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import nn
+        >>> first, second = nn.Transformer(nn.Config(vocab_size=100, width=32, layers=2, heads=2)).blocks
+        >>> block = nn.Block(first.norm_1, first.attention, second.norm_2, second.mlp)
+        >>> x = np.random.default_rng(0).standard_normal((1, 5, 32), np.float32)
+        >>> y = x + first.attention(first.norm_1(x))
+        >>> np.allclose(block(x), y + second.mlp(second.norm_2(y)), atol=1e-5)
+        True
+    """
 
     def __init__(self, norm_1: Norm, attention: Attention, norm_2: Norm, mlp: FeedForward) -> None:
         self.norm_1, self.attention, self.norm_2, self.mlp = norm_1, attention, norm_2, mlp
 
     @streams.borrows_arguments
     def __call__(self, x: Array, cache: KVCache | None = None) -> Array:
+        """Runs the block, and gives a result in the shape of `x`.
+
+        Args:
+            x: (batch, length, width), with the layers' dtype and device.
+            cache: A `KVCache` for the attention layer.
+        """
         with cuda_runtime.using(self.norm_1._gpu_id):
             normalised, x = self.norm_2(self.attention(self.norm_1(x), cache), x)
             return np.add(self.mlp(normalised), x)

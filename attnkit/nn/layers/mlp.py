@@ -20,6 +20,11 @@ class FeedForward(Projecting):
 
     @streams.borrows_arguments
     def __call__(self, x: Array) -> Array:
+        """Runs the layer, and gives a result in the shape of `x`.
+
+        Args:
+            x: (..., width), with the layer's dtype and device.
+        """
         with cuda_runtime.using(self._gpu_id):
             return self._rounded(self._finish(self._first(self._prepared("x", x), self._plain)))
 
@@ -28,7 +33,26 @@ class FeedForward(Projecting):
 
 
 class MLP(FeedForward):
-    """`gelu(x @ weight_in + bias_in) @ weight_out + bias_out`, where `gelu` is "tanh" or "exact"."""
+    """A feed-forward layer, `gelu(x @ weight_in + bias_in) @ weight_out + bias_out`. It copies its weights.
+
+    Args:
+        weight_in: (width, hidden). Its dtype and device are the layer's.
+        bias_in: (hidden,).
+        weight_out: (hidden, width).
+        bias_out: (width,).
+        gelu: "tanh" for GELU's tanh approximation, or "exact".
+        plain: Run unfused NumPy or CuPy, as a baseline.
+
+    Examples:
+        With identity matrices it is GELU alone:
+
+        >>> import numpy as np
+        >>> from attnkit import nn
+        >>> identity, zeros = np.eye(3, dtype=np.float32), np.zeros(3, np.float32)
+        >>> mlp = nn.MLP(identity, zeros, identity, zeros)
+        >>> print(mlp(np.float32([-1, 1, 2])).round(3))
+        [-0.159  0.841  1.955]
+    """
 
     @streams.borrows_arguments
     def __init__(

@@ -25,7 +25,15 @@ class Norm(Layer):
 
     @streams.borrows_arguments
     def __call__(self, x: Array, residual: Array | None = None) -> Any:
-        """`x` normalised along its last axis. With a residual: the normalised `x + residual`, and that sum."""
+        """Normalises along the last axis.
+
+        Args:
+            x: (..., width), with the layer's dtype and device.
+            residual: An array like `x`, to add to it first.
+
+        Returns:
+            The normalised `x`. With a residual, a pair of the normalised sum and the sum itself.
+        """
         with cuda_runtime.using(self._gpu_id):
             x = self._prepared("x", x)
             added = None if residual is None else self._prepared("residual", residual, *x.shape)
@@ -44,6 +52,25 @@ class Norm(Layer):
 
 
 class LayerNorm(Norm):
+    """Layer normalisation over the last axis, fused with an optional residual add. It copies its weights.
+
+    Args:
+        weight: The gain, (width,). Its dtype and device are the layer's.
+        bias: What is added after the gain, (width,).
+        eps: What is added to the variance.
+        plain: Run unfused NumPy or CuPy, as a baseline.
+
+    Examples:
+        >>> import numpy as np
+        >>> from attnkit import nn
+        >>> norm = nn.LayerNorm(np.ones(2, np.float32), np.zeros(2, np.float32))
+        >>> print(norm(np.float32([1, 5])).round(3))
+        [-1.  1.]
+        >>> out, total = norm(np.float32([1, 5]), np.float32([8, 0]))
+        >>> print(out.round(3), total)
+        [ 1. -1.] [9. 5.]
+    """
+
     @streams.borrows_arguments
     def __init__(self, weight: Array, bias: Array, *, eps: float = 1e-5, plain: bool = False) -> None:
         super().__init__("weight", weight, 1, plain)

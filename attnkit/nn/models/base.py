@@ -42,22 +42,40 @@ class Architecture(ABC):
     @classmethod
     @abstractmethod
     def from_saved(cls, saved: Mapping[str, Any]) -> Self:
-        """From a config.json. It raises for a setting that would give other logits."""
+        """The configuration of a checkpoint. It raises ValueError for a setting that is not implemented.
+
+        Args:
+            saved: The contents of its config.json.
+        """
 
     @property
     @abstractmethod
-    def attention_heads(self) -> Heads: ...
+    def attention_heads(self) -> Heads:
+        """The `heads`, `kv_heads` and `dim` of each attention layer."""
 
     @abstractmethod
-    def weight_shapes(self) -> dict[str, tuple[int, ...]]: ...
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each weight that the model needs, by its name."""
 
     @abstractmethod
-    def build(self, read: Read) -> Body: ...
+    def build(self, read: Read) -> Body:
+        """Makes the blocks, the final norm and any position embedding. `Transformer` calls this.
+
+        Args:
+            read: A function that gives a weight by its name, checked and on the model's device.
+        """
 
     def weight_count(self) -> int:
+        """The number of parameters, which is that of the elements in `weight_shapes`."""
         return sum(map(math.prod, self.weight_shapes().values()))
 
     def random_weights(self, seed: int, dtype: Any = np.float32) -> dict[str, np.ndarray]:
+        """Random weights by name, with a standard deviation of 0.02. The norms' gains have a mean of 1, and the rest 0.
+
+        Args:
+            seed: The seed for NumPy's generator.
+            dtype: The dtype of the arrays.
+        """
         generator, weights = np.random.default_rng(seed), {}
         for name, shape in self.weight_shapes().items():
             is_gain = len(shape) == 1 and name.endswith("weight")

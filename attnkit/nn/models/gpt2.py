@@ -31,7 +31,25 @@ _REQUIRED = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": Fals
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Architecture):
-    """The sizes of a GPT-2, by default the small one's. `mlp_width` is four times `width` unless it is given."""
+    """The sizes of a GPT-2, given as keywords. The defaults are those of GPT-2 small.
+
+    Attributes:
+        vocab_size: The number of tokens in the vocabulary.
+        context: The most tokens of a sequence.
+        width: The hidden size.
+        layers: The number of transformer blocks.
+        heads: The number of attention heads, which must divide `width`.
+        mlp_width: The MLP's hidden size, or None for four times `width`.
+        gelu: "tanh" for GELU's tanh approximation, or "exact".
+        eps: What LayerNorm adds to the variance.
+
+    Examples:
+        >>> from attnkit import nn
+        >>> nn.Config().weight_count()
+        124439808
+        >>> nn.Config(width=64, heads=4).weight_shapes()["h.0.attn.c_attn.weight"]
+        (64, 192)
+    """
 
     PREFIX, EMBEDDING, BLOCKS, IS_TIED = "transformer.", "wte.weight", "h", True
 
