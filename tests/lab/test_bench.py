@@ -48,12 +48,13 @@ def refusal(capsys):
 
 @both_devices
 @pytest.mark.parametrize(("job", "products"), [("jvp", 3), ("stats", 1)])
-def test_the_jvp_and_the_statistics_are_timed_beside_the_forward_pass(bench, device, job, products):
+def test_the_jvp_and_the_statistics_are_timed_beside_the_forward_pass(bench, tmp_path, device, job, products):
     shape = "--batch_size", 1, "--num_heads", 2, "--seq_len", 150, "--head_dim", 64, "--dtype", "float16"
     status, _, saved = bench(f"--{job}", *shape, "--device", device, "--causal", "--sinks", "--verify")
     forward, other = saved["results"]
     assert (status, other["passed"], other["name"]) == (0, True, f"{forward['name']} {job}")
     assert other["flops"] == products * forward["flops"]
+    assert str(lab.load(tmp_path / "results.json")).count("Speed-up is over") == 1  # they still share a table
 
 
 @pytest.mark.gpu

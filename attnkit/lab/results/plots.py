@@ -59,7 +59,7 @@ class Bars(Plot):
     def figure(self) -> "Figure":
         from matplotlib.patches import Patch
 
-        timed = [own for case in self._cases if (own := [result for result in case if not result.skipped])]
+        timed = [ran for case in self._cases if (ran := [result for result in case if not result.skipped])]
         panels = grouped(timed, lambda case: case[0].device)
         rows = [max(4, sum(map(len, own)) + len(own)) for own in panels.values()]
         figure = display.new_figure(10.5, 0.3 + 1.1 * len(panels) + 0.22 * sum(rows))

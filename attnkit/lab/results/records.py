@@ -162,7 +162,7 @@ class Result:
             >>> len(run.results), len({result.workload for result in run.results})
             (4, 2)
         """
-        return *_basics(self), tuple(self.options), self.flops, self.workload_digest
+        return *_basics(self), tuple(self.options), self.workload_digest or self.flops
 
     def has_workload_of(self, other: "Result") -> bool:
         """Tells whether two results timed the same work, so that their times can be compared.
