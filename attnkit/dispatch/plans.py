@@ -4,7 +4,7 @@ It is keyed by the problem's `signature`, so a new address, seed or length finds
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -12,19 +12,12 @@ from msgspec.structs import replace
 from attnkit.core.kernel import Decoded, Kernel, Op
 from attnkit.core.problem import BackwardOperands, Operands, Problem, StatsOperands, Tangents
 from attnkit.core.stage import Stage
-from attnkit.device import arrays, launch
+from attnkit.device import arrays
 from attnkit.dispatch import registry, tuning
 from attnkit.gpu import invalid
 
 _MAX_PLANS = 1024
 _plans: dict[tuple[Any, ...], "Plan"] = {}
-
-
-class Resources(NamedTuple):
-    """A caller's own stream and scratch memory on the GPU, in place of CuPy's. See `launch.using`."""
-
-    stream: int | None = None
-    allocate: launch.Allocate | None = None
 
 
 def find(requested: str | Stage | None, problem: Problem, op: Op = "forward") -> "Plan":
@@ -63,11 +56,8 @@ class Plan:
         if decode:
             self._decode, self._run_the_rest = decode.plan(problem), self.kernel.plan(_the_rest(problem))
 
-    def forward(self, problem: Problem, operands: Operands, resources: Resources | None = None) -> None:
+    def forward(self, problem: Problem, operands: Operands) -> None:
         """Fills `out` and any row statistics: for an empty problem too, and with NaN for an invalid sequence."""
-        if resources:
-            with launch.using(*resources):
-                return self.forward(problem, operands)
         checked = _checked_on_gpu(problem, operands)
         if problem.is_empty:
             _attend_to_nothing(problem, operands)
@@ -84,18 +74,13 @@ class Plan:
         if checked:
             checked.fill((operands.out, operands.lse, operands.row_max, operands.row_sum))
 
-    def backward(
-        self, problem: Problem, operands: Operands, backward: BackwardOperands, resources: Resources | None = None
-    ) -> None:
+    def backward(self, problem: Problem, operands: Operands, backward: BackwardOperands) -> None:
         """Fills the gradients, likewise."""
-        if resources:
-            with launch.using(*resources):
-                return self.backward(problem, operands, backward)
         if problem.is_empty:
             for gradient in (backward.d_q, backward.d_k, backward.d_v):
                 arrays.fill_with_zeros(gradient)
         if not (problem.rows and problem.sequences):
-            return None
+            return
         checked = invalid.check(problem, operands) if problem.unchecked else None
         self._run(problem, self.kernel.prepare(problem, checked.operands if checked else operands), backward)
         if checked:

@@ -1,7 +1,7 @@
 """The accuracy rule.
 
 Against float64 attention on the same inputs, the largest error may be twice that of plain attention computed
-in the input dtype, plus `(4 * eps + eps_sums * S) * M`. `S` bounds the scores, whose rounding exp turns
+in the input dtype, plus `(4 * eps + eps_acc * S) * M`. `S` bounds the scores, whose rounding exp turns
 into relative error. `M` is the size of the terms that are summed, which the result can be far below.
 """
 
@@ -57,9 +57,9 @@ def expect_piece(piece: reference.Piece) -> tuple[Expected, Expected]:
 
 def _allow(problem: Problem, out: np.ndarray, lse: np.ndarray, *sizes: float) -> tuple[Expected, Expected]:
     plain_error, plain_lse_error, score_size, term_size = map(float, sizes)
-    eps_sums = float(np.finfo(problem.acc_dtype).eps)
+    eps_acc = float(np.finfo(problem.acc_dtype).eps)
     # `lse` is a sum, so it is held to the precision of the accumulator. An error in a score passes into it as is.
-    lse_allowance = 4 * eps_sums * (1 + largest_finite(np.abs(lse)) + score_size)
+    lse_allowance = 4 * eps_acc * (1 + largest_finite(np.abs(lse)) + score_size)
     return (
         Expected(out, 2 * plain_error + slack(problem, score_size, term_size)),
         Expected(lse, 2 * plain_lse_error + lse_allowance),
@@ -67,8 +67,8 @@ def _allow(problem: Problem, out: np.ndarray, lse: np.ndarray, *sizes: float) ->
 
 
 def slack(problem: Problem, score_size: float, term_size: float) -> float:
-    eps, eps_sums = float(ml_dtypes.finfo(problem.dtype).eps), float(np.finfo(problem.acc_dtype).eps)
-    return (4 * eps + eps_sums * score_size) * term_size
+    eps, eps_acc = float(ml_dtypes.finfo(problem.dtype).eps), float(np.finfo(problem.acc_dtype).eps)
+    return (4 * eps + eps_acc * score_size) * term_size
 
 
 def score_size(piece: reference.Piece, lse: np.ndarray) -> float:

@@ -1,7 +1,7 @@
 """Gradients in float64, and the accuracy rule for them.
 
 A gradient may be off by three times as much as plain attention's in the input dtype, plus
-`(4 * eps + eps_sums * S) * M`. `S` bounds the scores and `lse`, and `M` is the size of the terms that it sums.
+`(4 * eps + eps_acc * S) * M`. `S` bounds the scores and `lse`, and `M` is the size of the terms that it sums.
 """
 
 from collections.abc import Hashable, Iterable, Mapping

@@ -161,9 +161,9 @@ def test_a_plan_takes_the_callers_stream_outputs_and_scratch(q_len):
 
     streams = []
     cupy.cuda.Device().synchronize()
-    with launch.watching(lambda each: (streams.append(cupy.cuda.get_current_stream().ptr), each.start())):
-        resources = plans.Resources(stream.ptr, allocate)
-        plans.find(None, call.problem).forward(call.problem, replace(call.operands, out=out), resources)
+    watching = launch.watching(lambda each: (streams.append(cupy.cuda.get_current_stream().ptr), each.start()))
+    with watching, launch.using(stream.ptr, allocate):
+        plans.find(None, call.problem).forward(call.problem, replace(call.operands, out=out))
     stream.synchronize()
     assert (set(streams), cupy.cuda.get_current_stream().ptr) == ({stream.ptr}, 0)
     assert 0 < taken[-1] <= workspace.size
