@@ -2,6 +2,7 @@
 
 import functools
 import html
+import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -35,6 +36,11 @@ class Sizes(NamedTuple):
     kv_len: int
     causal: bool = False
     scale: float | None = None  # of the scores
+
+    def __str__(self) -> str:
+        heads = f"heads {self.heads}" + (f" on {self.kv_heads}" if self.kv_heads != self.heads else "")
+        options = ["causal"] * self.causal + [f"scale {self.scale}"] * (self.scale is not None)
+        return ", ".join([f"{self.q_len} queries", f"{self.kv_len} keys", heads, *options])
 
 
 class Marks:
@@ -88,14 +94,16 @@ def mark(
     try:
         runs = _run(file, code, *sizes, **declarations)
     except attnkit.CompileError as error:
-        return marks.check(False, "It does not compile.", str(error))
+        return marks.check(False, "It does not compile.", _without_folder(error, file))
     except (attnkit.KernelError, attnkit.UnsupportedError) as error:
-        return marks.check(False, "The emulator stopped it.", str(error))
+        return marks.check(False, "The emulator stopped it.", _without_folder(error, file))
     marks.counts = runs[0].counts
     marks.check(True, "No race, deadlock or stray access.")
     if wrong := next((run for run in runs if not run.verdict.passed), None):
         error = f"It is off by {wrong.verdict.error:.2g}, and rounding explains {wrong.verdict.allowed:.2g}."
-        return marks.check(False, f"The result is wrong. {error}", f"on {wrong.sizes}")
+        if np.isnan(wrong.verdict.error):
+            error = "It holds NaN, which comes from an overflow, from 0 / 0, or from memory that nobody wrote."
+        return marks.check(False, f"The result is wrong. {error}", f"This was with {wrong.sizes}.")
     marks.check(True, "The result is right.")
     for name in (*at_most, *exactly):
         ours = _run(file, answer(file), *sizes, **declarations)[0].counts
@@ -104,6 +112,11 @@ def mark(
         passed = found == wanted if name in exactly else found <= wanted
         marks.check(passed, f"{found:,} {_COUNTS[name]}. The goal is {goal}.")
     return marks
+
+
+def _without_folder(error: Exception, file: str) -> str:
+    """Its message, less the temporary folder in which the kernel was compiled."""
+    return re.sub(rf"[^\s\"]*/(?={re.escape(file)})", "", str(error))
 
 
 class _Run(NamedTuple):
