@@ -10,7 +10,7 @@ import numpy as np
 
 import attnkit
 from attnkit import lab
-from attnkit.verify import accuracy
+from attnkit.verify import accuracy, gradients
 from attnkit.verify.accuracy import Verdict
 from course.excerpts import read
 from course.exercises import answer, completed
@@ -21,6 +21,21 @@ from course.quantizing import int8_attention, relative_error
 Trials = Callable[[lab.Stage], Iterator[tuple[str, Verdict]]]
 
 
+def mark_sums(code: str) -> Marks:
+    """compensated_sum.cu, on sums so long that plain float32 additions drift."""
+    return _mark("compensated_sum.cu", code, _long_sums)
+
+
+def mark_window(code: str) -> Marks:
+    """sliding_window.cu, against `attention` with the same window. Each tile that it visits costs two barriers."""
+    return _mark("sliding_window.cu", code, _windows, at_most=["barriers"])
+
+
+def mark_gradients(code: str) -> Marks:
+    """key_gradients.cu, by the gradients of k and v."""
+    return _mark("key_gradients.cu", code, _key_gradients)
+
+
 def mark_gather(code: str) -> Marks:
     """gather_keys.cu, against `attention` with the kernel's own lists as `indices`."""
     return _mark("gather_keys.cu", code, _listed_keys, at_most=["sectors"])
@@ -29,6 +44,34 @@ def mark_gather(code: str) -> Marks:
 def mark_int8(code: str) -> Marks:
     """int8_scores.cu, whose relative RMS error may be a quarter more than that of the same steps in NumPy."""
     return _mark("int8_scores.cu", code, _hard_to_quantize)
+
+
+def _long_sums(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
+    q, k, v = (x[:, :1] for x in _normal(1, 4096))
+    yield "50 random keys", _forward(stage, q, k[..., :50, :], v[..., :50, :])
+    # Equal terms all round the same way, so their errors add up.
+    k, v = np.zeros_like(k), v[..., :1, :].repeat(4096, axis=2)
+    yield "4,096 equal keys and values", _forward(stage, q, k, v)
+    k[..., -1, :] = 3 * q[..., 0, :]
+    yield "a long sum whose last score is far the largest", _forward(stage, q, k, v)
+
+
+def _windows(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
+    # With 17 keys a tile is just missed, and with 18 just one of its pairs is visible.
+    for keys in (17, 18):
+        sized = attnkit.stage(stage, window_keys=keys)
+        yield f"a window of {keys} keys", _forward(sized, *_normal(96, 96), window=(keys - 1, 0))
+
+
+def _key_gradients(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
+    for queries, keys, causal in [(12, 9, False), (7, 12, True), (12, 7, True)]:
+        q, k, v = _normal(queries, keys)
+        d_out = np.random.default_rng(1).standard_normal(q.shape, np.float32)
+        found = attnkit.attention_vjp(q, k, v, causal=causal, stage=stage)[1](d_out)
+        expected = gradients.expect(d_out, q, k, v, causal=causal)
+        for name in "kv":
+            case = f"`d_{name}` with {queries} queries and {keys} keys" + (", causal" if causal else "")
+            yield case, expected[name].judge(getattr(found, name))
 
 
 def _listed_keys(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
@@ -69,12 +112,14 @@ def _mark(file: str, code: str, trials: Trials, at_most: Sequence[str] = ()) -> 
     try:
         verdicts, marks.counts = _run(completed(file, code), trials)
     except attnkit.CompileError as error:
-        return marks.check(False, "It does not compile.", str(error))
+        return marks.check(False, "It does not compile.", str(error).replace("<string>", file))
     except (attnkit.KernelError, attnkit.UnsupportedError) as error:
-        return marks.check(False, "The emulator stopped it.", str(error))
+        return marks.check(False, "The emulator stopped it.", str(error).replace("<string>", file))
     marks.check(True, "No race, deadlock or stray access.")
     for name, verdict in verdicts:
         errors = f"It is off by {verdict.error:.2g}, and rounding explains {verdict.allowed:.2g}."
+        if np.isnan(verdict.error):
+            errors = "It holds NaN, which comes from an overflow, from 0 / 0, or from memory that nobody wrote."
         marks.check(verdict.passed, f"The result is {'right' if verdict.passed else 'wrong'} for {name}.", errors)
     for name in at_most if marks else ():
         ours = _run(completed(file, answer(file)), trials)[1]
