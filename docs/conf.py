@@ -1,0 +1,59 @@
+"""Sphinx's settings. The source folder is the repository's root, so that links work as they do on GitHub.
+
+sphinx-build -EW -c docs . build/site
+"""
+
+import sys
+from pathlib import Path
+from typing import Any
+
+from sphinx.ext.autodoc.mock import _MockObject
+
+import attnkit
+
+SITE = Path(__file__).parent / "site"
+sys.path.append(str(SITE))
+
+project, release = "attnkit", attnkit.__version__
+extensions = ["myst_nb", "sphinx.ext.autodoc", "sphinx.ext.napoleon", "sphinx.ext.viewcode", "source_pages"]
+root_doc = "README"
+include_patterns = ["*.md", "docs/*.md", "docs/api/*.rst", "notebooks/*.md", "notebooks/*.ipynb"]
+
+smartquotes = False  # they would turn a --flag into a dash, and curl the quotes of a string
+myst_heading_anchors = 6
+myst_ref_domains = ["std"]  # or a broken link could pass as the name of a function
+
+nb_execution_mode = "cache"
+nb_execution_timeout = 600  # seconds for one cell, which may download a model
+nb_execution_show_tb = True
+nb_merge_streams = True
+nb_output_stderr = "remove"  # the progress bars of downloads
+
+default_role = "code"
+autodoc_default_options = {"members": True}
+autodoc_member_order = "bysource"
+autodoc_typehints = "none"  # most are Any or an alias of it, and the docstrings say more
+toc_object_entries_show_parents = "hide"
+
+# The adapters' pages build without their frameworks. Sphinx's mocks lack the `|` of `Tensor | None`, and the item
+# assignment by which `derivatives` registers its rules with JAX.
+autodoc_mock_imports = ["jax", "torch", "transformers", "attnkit.interop.jax.derivatives"]
+_MockObject.__or__ = _MockObject.__ror__ = lambda self, other: self
+
+html_theme = "furo"
+html_title = f"attnkit {release}"
+html_static_path = ["site/style.css"]
+html_css_files = ["style.css"]
+html_extra_path = ["site/index.html"]
+html_show_copyright = False
+html_copy_source = False
+
+
+def add_contents(app: Any, page: str, source: list[str]) -> None:
+    """Gives the README the site's table of contents, which GitHub would show as a block of code."""
+    if page == root_doc:
+        source[0] += "\n" + (SITE / "contents.md").read_text("utf-8")
+
+
+def setup(app: Any) -> None:
+    app.connect("source-read", add_contents)
