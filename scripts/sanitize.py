@@ -28,6 +28,7 @@ SHAPES = [
 # More work items than multiprocessors, so that a persistent kernel crosses seams, with each kind of loader.
 MANY_HEADS = [Shape(3, 100, 20, 9, 140, 64, 64), Shape(3, 100, 20, 9, 140, 20, 100)]
 WITH_VARIANTS = [Shape(2, 40, 2, 193, 258, 64, 64), Shape(2, 2, 1, 193, 257, 20, 100)]
+FEW_QUERIES = Shape(2, 6, 2, 13, 1700, 72, 72)  # the statistics split these keys, and store their masses
 DECODED = Shape(2, 10, 2, 7, 1100, 40, 72)
 DOZENS = Shape(2, 6, 2, 50, 2101, 64, 64)
 IN_ONE_PASS = [Shape(1, 2, 1, 270, 401, dim, dim) for dim in (64, 128, 256)]
@@ -90,8 +91,13 @@ def check_tangents_and_stats(stage: Stage, dtype: str, shape: Shape, packed: boo
     _, t_out = attnkit.attention_jvp(inputs, along, stage=stage, **options)
     if not tangents.expect(inputs, along, **options)[0].judge(t_out).passed:
         raise SystemExit(f"{stage} has a wrong tangent in {dtype} on {shape} with {', '.join(options)}")
-    found = attnkit.attention_stats(*inputs[:2], stage=stage, **options)
-    for name, expected in stats.expect(*inputs[:2], **options).items():
+    check_stats(stage, dtype, shape, packed, options)
+
+
+def check_stats(stage: Stage, dtype: str, shape: Shape, packed: bool, options: dict[str, Any]) -> None:
+    q, k, _ = (cupy.asarray(x[0] if packed else x) for x in shape.random_inputs(DTYPES[dtype]))
+    found = attnkit.attention_stats(q, k, stage=stage, **options)
+    for name, expected in stats.expect(q, k, **options).items():
         if not expected.judge(getattr(found, name)).passed:
             raise SystemExit(f"{stage} has a wrong {name} in {dtype} on {shape} with {', '.join(options)}")
 
@@ -181,8 +187,13 @@ def main() -> None:
     for call in calls + [(WITH_VARIANTS[1], *variant) for variant in variants(WITH_VARIANTS[1])]:
         for stage in stages[2:]:
             check_tangents_and_stats(stage, "float16", *call)
+        for stage in stages[3:4]:
+            check_stats(stage, "float32", *call)
         if stages[-1].name == "gpu.hopper":
             check_fp8(*call)
+    for stage, dtype in kernels:
+        if stage.takes_variants:
+            check_stats(stage, dtype, FEW_QUERIES, False, {"causal": True})
     for (stage, dtype), shape in itertools.product(kernels, (SHAPES[0], DECODED)):
         if stage.takes_variants:
             check_invalid(stage, dtype, shape)

@@ -47,9 +47,9 @@ class GpuStage(Stage):
         return [] if self.tuned_settings else [*kernels]
 
 
-def _others(of_jvp: GpuKernel, of_stats: GpuKernel) -> list[Kernel]:
+def _others(of_jvp: GpuKernel, *of_stats: GpuKernel) -> list[Kernel]:
     """The kernels of the JVP and of the statistics. They choose their own tiles."""
-    return [of_jvp, of_stats, Dequantized(of_stats)]
+    return [of_jvp, *of_stats, *map(Dequantized, of_stats)]
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ class GpuMma(GpuStage):
         wide = mma_wide.Forward(), mma_wide.Decode(), mma_wide.Backward()
         for_caches = decode.Mma(), decode.SimtFloat32(), *map(Dequantized, forward)
         backward = mma_backward.Backward(), mma_float32.Backward()
-        others = _others(jvp.Mma(), stats.TensorCores(uses_wgmma=False))
+        others = _others(jvp.Mma(), stats.TensorCores(uses_wgmma=False), stats.TensorCoresFloat32())
         return [*forward, *backward, *self.unless_tiled(*for_caches, *wide), *others]
 
 

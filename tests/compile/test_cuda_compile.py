@@ -377,6 +377,16 @@ def test_the_jvp_and_the_statistics_compile_and_fit(op, name, capability, dtype,
     assert_all_compile_and_fit(gpu, *kernel_of(name, traced, op).programs(traced, gpu))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 86, 90])
+@pytest.mark.parametrize("dim", [64, 128, 192, 256])
+def test_the_statistics_of_float32_compile_and_fit(capability, dim):
+    gpu, traced = compilable(capability), problem(F32, dim, 1, length=1024)
+    for binary in assert_all_compile_and_fit(gpu, *kernel_of("gpu.mma", traced, "stats").programs(traced, gpu)):
+        # If a loop fails to unroll, the queries move to local memory, and the assembler does not call that a spill.
+        assert int(re.search(r"(\d+) bytes stack frame", binary.log)[1]) <= 160
+
+
 def test_hopper_claims_only_its_own_architecture():
     assert [capability for capability in SHARED_KB if not attnkit.stage("gpu.hopper").why_not_on(capability)] == [90]
 

@@ -355,7 +355,19 @@ def test_the_jvp_and_the_statistics(stage, dtype, emulated, name):
         assert_accurate_stats(stage, q, k, **options)
 
 
-@for_each(case("gpu.flash", F32, "stats/simt.cu"), case("gpu.hopper", F16, "stats/tensor_cores.cu"))
+@for_each(case("gpu.mma", F32, "stats/tensor_cores.cu", capability=80))
+@pytest.mark.parametrize("name", ["plain", "everything"])
+def test_the_statistics_of_float32_on_tensor_cores(stage, dtype, emulated, name):
+    options = VARIANTS[name](SHAPE) if name in VARIANTS else {"causal": True}
+    with emulated():
+        assert_accurate_stats(stage, *SHAPE.random_inputs(dtype)[:2], **options)
+
+
+@for_each(
+    case("gpu.flash", F32, "stats/simt.cu", "stats/merge.cu"),
+    case("gpu.mma", F32, "stats/tensor_cores.cu", "stats/merge.cu"),
+    case("gpu.hopper", F16, "stats/tensor_cores.cu", "stats/merge.cu"),
+)
 def test_the_statistics_of_few_queries_on_many_keys(stage, dtype, emulated):
     with emulated():
         assert_accurate_stats(stage, *Shape(1, 6, 1, 3, 1100, 64, 1).random_inputs(dtype)[:2], causal=True)

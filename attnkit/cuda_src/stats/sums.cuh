@@ -1,11 +1,14 @@
-// The statistics of the weights, without the matrix. Macro: FINDS_KEY_MASS, which tells the second pass from the first.
+// The statistics of the weights, without the matrix.
+// Macros: FINDS_KEY_MASS, which tells the second pass from the first; MAY_STORE_MASS, see below.
 //
 // Both passes give a block some queries and a split of their keys, and compute the scores with the same code, so that
 // those have the same bits.
 //   Pass 1  finds each row's maximum and sums over the split.
-//   Pass 2  merges the splits' sums and stores the rows' statistics. It then knows the weights, and adds them up for
-//           each key. Many blocks add to one key, so they add integers, whose sum does not depend on the order.
-// key_mass.cu then turns those integers into floats.
+//   Merge   adds up those of a row's splits, if it has several (merge.cu).
+//   Pass 2  stores the rows' statistics. It knows the weights, and adds them up for each key. Many blocks add to one
+//           key, so they add integers, whose sum does not depend on the order. key_mass.cu turns those into floats.
+// If one tile holds all of a head's queries, a key gets only one sum. Then pass 2 can store the float itself, in a
+// build with MAY_STORE_MASS. The builds for many queries are spared the test.
 #pragma once
 #include "common/epilogue.cuh"
 #include "common/reduce.cuh"
@@ -43,7 +46,8 @@ constexpr u64 NAN_BIT = 1ull << 63;
 struct Stats {
   RowSums* partials;       // laid out like `lse`, with one for each split
   Sum *row_max, *entropy;  // like `lse`
-  u64* limbs;              // (kv_batch, heads, kv_len, LIMBS), and 0 at first
+  u64* limbs;              // (kv_batch, heads, kv_len, LIMBS), and 0 at first. Null if each key gets only one sum
+  Sum* key_mass;           // (kv_batch, heads, kv_len), and 0 at first if there are no limbs
   double one;              // the integer that stands for a weight of 1
   int splits;
 
@@ -54,19 +58,18 @@ struct Stats {
     item.kv_begin = split * keys, item.kv_end = min(item.kv_end, item.kv_begin + keys);
   }
 
-  // A row's sums are stored for each split, and later merged. In both, an aligned group of `Threads` shares the row.
+  // A row's sums are stored for each split, and finished once they are merged. In both, an aligned group of
+  // `Threads` shares the row.
   template <int Threads>
   INLINE void store_partial(const Params& p, const WorkItem& item, int query, int split, RowSums sums,
                             Sum scale) const {
     sums.merge_across<Threads>(scale);
-    if (item.has_query(query) && threadIdx.x % Threads == 0) partials[item.row_index(p, query) * splits + split] = sums;
+    const bool is_written = item.has_query(query) || item.is_padding(p, query);  // the merge reads every row
+    if (is_written && threadIdx.x % Threads == 0) partials[item.row_index(p, query) * splits + split] = sums;
   }
   template <int Threads>
   INLINE RowWeights finish_row(const Params& p, const WorkItem& item, int query, int split, Sum scale) const {
-    RowSums sums;
-    for (int i = threadIdx.x % Threads; i < splits && item.has_query(query); i += Threads)
-      sums.merge(partials[item.row_index(p, query) * splits + i], scale);
-    sums.merge_across<Threads>(scale);
+    const RowSums sums = item.has_query(query) ? partials[item.row_index(p, query) * splits] : RowSums{};
     const RowEpilogue epilogue(p, item, query, fmax(sums.max * scale, LOWEST), sums.sum);
     const Sum factor = sums.sum == 0 ? 0 : epilogue.weight_scale * normaliser(epilogue.row_sum);
     if (epilogue.is_written && split == 0 && threadIdx.x % Threads == 0) {
@@ -83,6 +86,9 @@ struct Stats {
   INLINE void add_mass(const Params& p, const WorkItem& item, int key, Sum mass) const {
     if (mass == 0 || !item.has_key(key)) return;
     const i64 index = (i64(item.kv_batch(p)) * p.heads + item.head) * p.kv_len + item.kv_start() + item.key_row(key);
+#if MAY_STORE_MASS
+    if (!limbs) return void(key_mass[index] = mass);
+#endif
     if (isnan(mass)) return void(atomicOr(&limbs[index * LIMBS], NAN_BIT));
     UNROLL for (int limb = 0; limb < LIMBS; ++limb) {
       const Sum whole = rint(mass *= Sum(one));

@@ -1,5 +1,5 @@
-// The statistics on the tensor cores, for 16-bit inputs. Read sums.cuh and forward/4_mma.cu first.
-// Macros: DIM (padded), BLOCK_KV, WARP_TILES, BLOCK_HEADS, RESIDENT_BLOCKS, USES_WGMMA, and those of the headers.
+// The statistics on the tensor cores. Read sums.cuh and forward/4_mma.cu first.
+// Macros: DIM (padded), BLOCK_KV, WARP_TILES, BLOCK_HEADS, RESIDENT_BLOCKS, USES_WGMMA, IS_FLOAT32, and the headers'.
 //
 // There is no result to accumulate, so a warp has the registers to keep the queries of WARP_TILES tiles of 16 rows.
 // Several blocks share a multiprocessor, and one's exponentials overlap another's products.
@@ -9,53 +9,22 @@
 #include "common/shared_memory.cuh"
 #include "fragments/warp_tile.cuh"
 #include "mma/loader.cuh"
-#include "mma/operands.cuh"
 #include "stats/sums.cuh"
-#if USES_WGMMA
-#include "hopper/products.cuh"
+#if IS_FLOAT32
+#include "stats/dots_float32.cuh"
+#else
+#include "stats/dots_16_bit.cuh"
 #endif
 
 constexpr int WARP_ROWS = 16 * WARP_TILES, HEAD_WARPS = THREADS / WARP / BLOCK_HEADS, BLOCK_Q = HEAD_WARPS * WARP_ROWS;
 constexpr int COLUMNS = BLOCK_KV / QUAD;  // of a thread
 
-using KTile = SharedTile<BLOCK_KV, DIM>;
-using Queries = OperandFragment<Element>[DIM / 16];
 using WarpMasses = float[THREADS / WARP][BLOCK_KV];
 struct Shared {
-  KTile k[2];
+  Keys keys;
   WarpMasses masses[2];
 };
 NEEDS_SHARED_MEMORY(Shared)
-
-// Loads 16 queries straight into the registers of an A operand.
-INLINE void load_queries(Queries& queries, const Params& p, const WorkItem& item, int first_query) {
-  UNROLL for (int r = 0; r < 2; ++r) {
-    const int query = first_query + fragment_row(r), columns = item.has_query(query) ? p.dim : 0;
-    const Element* row = &item.q(p)(query, 0);
-    auto bits = [&](int column) { return column < columns ? u32(row[column * p.q.column_stride].bits) : 0; };
-    UNROLL for (int c = 0; c < DIM / QUAD; c += 2) {
-      const int column = fragment_column(c);
-      u32& pair = queries[c / 4].registers[c % 4 + r];
-      if constexpr (COPY_BYTES >= 4) pair = column < columns ? *reinterpret_cast<const u32*>(row + column) : 0;
-      else pair = bits(column) | bits(column + 1) << 16;
-    }
-  }
-}
-
-INLINE void multiply(Fragment<BLOCK_KV>& dots, const Queries& queries, KTile& keys) {
-#if USES_WGMMA
-  ptx::wgmma_fence();
-  UNROLL for (int d = 0; d < DIM; d += 16)
-    ptx::Wgmma<BLOCK_KV>::mma_async_rs_k_major(dots.registers, queries[d / 16].registers, describe(keys, d), d > 0);
-  ptx::wgmma_commit_group();
-  finish_products<0>(dots);
-#else
-  dots.clear();
-  UNROLL for (int d = 0; d < DIM; d += 16)
-    UNROLL for (int j = 0; j < BLOCK_KV; j += 16)
-      add_product(accumulators_at(dots, j), queries[d / 16], load_b_transposed(keys, j, d));
-#endif
-}
 
 // Pass 1, for one of a thread's two rows. Each lane keeps a maximum of its own, so no lane waits for another.
 INLINE void add_to_row(RowSums& sums, Fragment<BLOCK_KV>& scores, int r, float scale) {
@@ -133,11 +102,11 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
   auto query = [&](int t, int r) { return first_query + 16 * t + fragment_row(r); };
 
   Walk<BLOCK_KV, KEYS, (BLOCK_HEADS > 1)> walk(p, whole);
-  start_loading(shared.k[0], whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
+  start_loading(shared.keys.target(0), whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
   Queries queries[WARP_TILES];
   RowSums sums[2 * WARP_TILES];  // not [WARP_TILES][2], of which NVRTC gives only the first row its default values
   RowWeights rows[WARP_TILES][2];
-  UNROLL for (int t = 0; t < WARP_TILES; ++t) load_queries(queries[t], p, item, first_query + 16 * t);
+  UNROLL for (int t = 0; t < WARP_TILES; ++t) queries[t].load(p, item, first_query + 16 * t);
   if constexpr (FINDS_KEY_MASS)
     UNROLL for (int t = 0; t < WARP_TILES; ++t)
       UNROLL for (int r = 0; r < 2; ++r) rows[t][r] = stats.finish_row<QUAD>(p, item, query(t, r), split, scale);
@@ -149,10 +118,13 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
 #if USES_WGMMA
     ptx::fence_proxy_async();
 #endif
-    __syncthreads();  // one stage is now full, and every warp has finished with the other
+    __syncthreads();  // the next keys have now arrived, and every warp has finished with the last
     const Block previous = block;
-    if (!previous.last) block = walk.next(p, whole);
-    if (!block.last) start_loading(shared.k[stage ^ 1], whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
+    if (!previous.last) {
+      block = walk.next(p, whole);
+      shared.keys.prepare();
+    }
+    if (!block.last) start_loading(shared.keys.target(stage ^ 1), whole.k(p), walk.peek(whole), whole.kv_end, p.dim);
     if (FINDS_KEY_MASS && done) add_to_keys(shared.masses[stage ^ 1], p, stats, item, previous.first);
     if (previous.last) break;
 
@@ -161,8 +133,8 @@ extern "C" __global__ __launch_bounds__(THREADS, RESIDENT_BLOCKS) void summarise
       const int top = first_query + 16 * t;
       const WarpTile<BLOCK_KV> warp_tile(p, item, top, block);
       Fragment<BLOCK_KV> scores;
-      multiply(scores, queries[t], shared.k[stage]);
-      warp_tile.apply_variant(scores, full_scale(p), p);
+      multiply(scores, queries[t], shared.keys, stage);
+      warp_tile.apply_variant(scores, dot_scale(p), p);
       if (FINDS_KEY_MASS && top + 16 > item.q_end)  // a row that is not there may have any score, even NaN
         scores.each([&](float& s, int r, int) { s = item.has_query(query(t, r)) ? s : minus_infinity(); });
       UNROLL for (int r = 0; r < 2; ++r) {
