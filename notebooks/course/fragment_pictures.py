@@ -25,7 +25,7 @@ def _lanes(axes: Axes, lanes: np.ndarray, marked: int, title: str, down: str, ac
         _cell(axes, row, column, str(lane), colour)
     for top, left in np.ndindex(2, lanes.shape[1] // 8):
         axes.add_patch(Rectangle((8 * left - 0.5, 8 * top - 0.5), 8, 8, fill=False, linewidth=1.8, clip_on=False))
-    _frame(axes, *lanes.shape, title, down, across)
+    _frame(axes, len(lanes), lanes.shape[1], title, down, across)
 
 
 def draw_ldmatrix() -> None:

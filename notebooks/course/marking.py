@@ -5,7 +5,8 @@ import html
 import re
 import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,8 +15,12 @@ import numpy as np
 import attnkit
 from attnkit import lab
 from attnkit.verify import accuracy
+from attnkit.verify.accuracy import Verdict
 from course.excerpts import KERNELS, boxed, with_code
 from course.exercises import answer, completed
+
+# Runs a stage on some inputs in turn, and gives a description and a verdict for each.
+Trials = Callable[[lab.Stage], Iterator[tuple[str, Verdict]]]
 
 _COUNTS = {
     "global_requests": "requests to global memory",
@@ -83,30 +88,30 @@ def mark(
     at_most: Sequence[str] = (),
     exactly: Sequence[str] = (),
     sizes: Sequence[Sizes] = (),
+    trials: Trials | None = None,
     **declarations: Any,
 ) -> Marks:
     """Runs a kernel of notebooks/kernels with `code` in its gap, and checks for races, the result and some counts.
 
-    `at_most` and `exactly` name fields of `lab.Count`. They are held against those of our own answer, on the first of
-    the `sizes`. By default those follow from the kernel's declarations, which keywords override.
+    `at_most` and `exactly` name fields of `lab.Count`, which are held against those of our own answer. The kernel must
+    give plain attention at the `sizes`, or pass the `trials`. By default the sizes follow from its declarations,
+    which further keywords override.
     """
-    marks = Marks(file)
+    marks, trials = Marks(file), trials or _PlainAttention(tuple(sizes))
     try:
-        runs = _run(file, code, *sizes, **declarations)
+        verdicts, marks.counts = _run(file, code, trials, **declarations)
     except attnkit.CompileError as error:
         return marks.check(False, "It does not compile.", _without_folder(error, file))
     except (attnkit.KernelError, attnkit.UnsupportedError) as error:
         return marks.check(False, "The emulator stopped it.", _without_folder(error, file))
-    marks.counts = runs[0].counts
     marks.check(True, "No race, deadlock or stray access.")
-    if wrong := next((run for run in runs if not run.verdict.passed), None):
-        error = f"It is off by {wrong.verdict.error:.2g}, and rounding explains {wrong.verdict.allowed:.2g}."
-        if np.isnan(wrong.verdict.error):
-            error = "It holds NaN, which comes from an overflow, from 0 / 0, or from memory that nobody wrote."
-        return marks.check(False, f"The result is wrong. {error}", f"This was with {wrong.sizes}.")
-    marks.check(True, "The result is right.")
-    for name in (*at_most, *exactly):
-        ours = _run(file, answer(file), *sizes, **declarations)[0].counts
+    for case, verdict in verdicts:
+        details = f"It is off by {verdict.error:.2g}, and rounding explains {verdict.allowed:.2g}."
+        if np.isnan(verdict.error):
+            details = "It holds NaN, which comes from an overflow, from 0 / 0, or from memory that nobody wrote."
+        marks.check(verdict.passed, f"The result is {'right' if verdict.passed else 'wrong'} for {case}.", details)
+    for name in (*at_most, *exactly) if marks else ():
+        _, ours = _run(file, answer(file), trials, **declarations)
         found, wanted = getattr(marks.counts.total, name), getattr(ours.total, name)
         goal = f"{wanted:,}" if name in exactly or not wanted else f"at most {wanted:,}"
         passed = found == wanted if name in exactly else found <= wanted
@@ -119,35 +124,37 @@ def _without_folder(error: Exception, file: str) -> str:
     return re.sub(rf"[^\s\"]*/(?={re.escape(file)})", "", str(error))
 
 
-class _Run(NamedTuple):
-    sizes: Sizes
-    verdict: accuracy.Verdict
-    counts: lab.Counts
-
-
 @functools.lru_cache(64)
-def _run(file: str, code: str, *sizes: Sizes, **declarations: Any) -> list[_Run]:
-    with tempfile.TemporaryDirectory() as folder:
+def _run(file: str, code: str, trials: Trials, **declarations: Any) -> tuple[list[tuple[str, Verdict]], lab.Counts]:
+    with tempfile.TemporaryDirectory() as folder, lab.emulator(count=True) as gpu:
         for header in KERNELS.glob("*.cuh"):
             shutil.copy(header, folder)
         (path := Path(folder, file)).write_text(completed(file, code), "utf-8")
-        stage = lab.kernel(path, **declarations)
-        return [_run_once(stage, each) for each in sizes or _usual_sizes(stage)]
+        return list(trials(lab.kernel(path, **declarations))), gpu.counts
+
+
+@dataclass(frozen=True)
+class _PlainAttention:
+    """The usual trials: normal random inputs, held to the accuracy rule."""
+
+    sizes: tuple[Sizes, ...]
+
+    def __call__(self, stage: Any) -> Iterator[tuple[str, Verdict]]:
+        dtype, dim = stage.declared.dtypes[0], (*stage.declared.dims, 64)[0]
+        for sizes in self.sizes or _usual_sizes(stage):
+            generator, of_keys = np.random.default_rng(0), (sizes.kv_heads, sizes.kv_len)
+            shapes = (sizes.heads, sizes.q_len), of_keys, of_keys
+            q, k, v = (generator.standard_normal((1, *shape, dim)).astype(dtype) for shape in shapes)
+            options: dict[str, Any] = {"causal": sizes.causal, "scale": sizes.scale}
+            out = attnkit.attention(q, k, v, stage=stage, **options)
+            yield str(sizes), accuracy.expect(q, k, v, **options)[0].judge(out)
 
 
 def _usual_sizes(stage: Any) -> list[Sizes]:
     """Several tiles each way. Then few, with scores so large that `exp` overflows unless the maximum is right."""
     (q_step, kv_step), without = stage.length_steps, stage.declared.without
-    many, few = ((2 * q_step, 4 * kv_step), (q_step, kv_step)) if stage.declared.whole_tiles else ((128, 128), (37, 75))
-    sizes = [Sizes(1, 1, *many), Sizes(2, 2 if "grouped_heads" in without else 1, *few, scale=4.0)]
-    return sizes if "causal" in without else [*sizes, Sizes(1, 1, *many, causal=True), Sizes(1, 1, *few, causal=True)]
-
-
-def _run_once(stage: Any, sizes: Sizes) -> _Run:
-    dtype, dim, generator = stage.declared.dtypes[0], (*stage.declared.dims, 64)[0], np.random.default_rng(0)
-    shapes = (sizes.heads, sizes.q_len), (sizes.kv_heads, sizes.kv_len), (sizes.kv_heads, sizes.kv_len)
-    q, k, v = (generator.standard_normal((1, *shape, dim)).astype(dtype) for shape in shapes)
-    options: dict[str, Any] = {"causal": sizes.causal, "scale": sizes.scale}
-    with lab.emulator(count=True) as gpu:
-        out = attnkit.attention(q, k, v, stage=stage, **options)
-        return _Run(sizes, accuracy.expect(q, k, v, **options)[0].judge(out), gpu.counts)
+    is_whole = stage.declared.whole_tiles
+    many = Sizes(1, 1, 2 * q_step, 4 * kv_step) if is_whole else Sizes(1, 1, 128, 128)
+    few = Sizes(1, 1, q_step, kv_step) if is_whole else Sizes(1, 1, 37, 75)
+    sizes = [many, few._replace(heads=2, kv_heads=2 if "grouped_heads" in without else 1, scale=4.0)]
+    return sizes if "causal" in without else [*sizes, many._replace(causal=True), few._replace(causal=True)]

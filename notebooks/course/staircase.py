@@ -1,5 +1,7 @@
 """The nine steps of lessons 6 and 7 as stages, and what each of them gains."""
 
+from typing import Any
+
 import matplotlib.pyplot as plt
 from IPython.display import Markdown
 
@@ -17,7 +19,7 @@ FILES = {
     "ping-pong": "8_ping_pong.cu",
     "persistence": "9_persistence.cu",
 }
-WORKLOAD = {"batch_size": 4, "num_heads": 16, "seq_len": 2048, "head_dim": 128, "dtype": "bfloat16"}
+WORKLOAD: dict[str, Any] = {"batch_size": 4, "num_heads": 16, "seq_len": 2048, "head_dim": 128, "dtype": "bfloat16"}
 
 
 def _stage(name: str) -> lab.Stage | str:

@@ -1,9 +1,8 @@
-"""Mark the kernels that `mark` cannot: those that compute something other than plain attention, or need odd inputs."""
+"""Trials for the kernels that compute something other than plain attention, or that need odd inputs."""
 
-import functools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,37 +12,33 @@ from attnkit import lab
 from attnkit.verify import accuracy, gradients
 from attnkit.verify.accuracy import Verdict
 from course.excerpts import read
-from course.exercises import answer, completed
-from course.marking import Marks
+from course.marking import Marks, mark
 from course.quantizing import int8_attention, relative_error
-
-# Runs a stage on some inputs in turn, and gives a description and a verdict for each.
-Trials = Callable[[lab.Stage], Iterator[tuple[str, Verdict]]]
 
 
 def mark_sums(code: str) -> Marks:
     """compensated_sum.cu, on sums so long that plain float32 additions drift."""
-    return _mark("compensated_sum.cu", code, _long_sums)
+    return mark("compensated_sum.cu", code, trials=_long_sums)
 
 
 def mark_window(code: str) -> Marks:
     """sliding_window.cu, against `attention` with the same window. Each tile that it visits costs two barriers."""
-    return _mark("sliding_window.cu", code, _windows, at_most=["barriers"])
+    return mark("sliding_window.cu", code, trials=_windows, at_most=["barriers"])
 
 
 def mark_gradients(code: str) -> Marks:
     """key_gradients.cu, by the gradients of k and v."""
-    return _mark("key_gradients.cu", code, _key_gradients)
+    return mark("key_gradients.cu", code, trials=_key_gradients)
 
 
 def mark_gather(code: str) -> Marks:
     """gather_keys.cu, against `attention` with the kernel's own lists as `indices`."""
-    return _mark("gather_keys.cu", code, _listed_keys, at_most=["sectors"])
+    return mark("gather_keys.cu", code, trials=_listed_keys, at_most=["sectors"])
 
 
 def mark_int8(code: str) -> Marks:
     """int8_scores.cu, whose relative RMS error may be a quarter more than that of the same steps in NumPy."""
-    return _mark("int8_scores.cu", code, _hard_to_quantize)
+    return mark("int8_scores.cu", code, trials=_hard_to_quantize)
 
 
 def _long_sums(stage: lab.Stage) -> Iterator[tuple[str, Verdict]]:
@@ -105,31 +100,3 @@ def _normal(queries: int, keys: int) -> list[np.ndarray]:
 def _forward(stage: lab.Stage, q: np.ndarray, k: np.ndarray, v: np.ndarray, **built_in: Any) -> Verdict:
     """Judges a kernel that has some options of `attention` built in."""
     return accuracy.expect(q, k, v, **built_in)[0].judge(attnkit.attention(q, k, v, stage=stage))
-
-
-def _mark(file: str, code: str, trials: Trials, at_most: Sequence[str] = ()) -> Marks:
-    marks = Marks(file)
-    try:
-        verdicts, marks.counts = _run(completed(file, code), trials)
-    except attnkit.CompileError as error:
-        return marks.check(False, "It does not compile.", str(error).replace("<string>", file))
-    except (attnkit.KernelError, attnkit.UnsupportedError) as error:
-        return marks.check(False, "The emulator stopped it.", str(error).replace("<string>", file))
-    marks.check(True, "No race, deadlock or stray access.")
-    for name, verdict in verdicts:
-        errors = f"It is off by {verdict.error:.2g}, and rounding explains {verdict.allowed:.2g}."
-        if np.isnan(verdict.error):
-            errors = "It holds NaN, which comes from an overflow, from 0 / 0, or from memory that nobody wrote."
-        marks.check(verdict.passed, f"The result is {'right' if verdict.passed else 'wrong'} for {name}.", errors)
-    for name in at_most if marks else ():
-        ours = _run(completed(file, answer(file)), trials)[1]
-        found, goal = getattr(marks.counts.total, name), getattr(ours.total, name)
-        marks.check(found <= goal, f"{found:,} {name.replace('_', ' ')}. The goal is at most {goal:,}.")
-    return marks
-
-
-@functools.lru_cache(64)
-def _run(text: str, trials: Trials) -> tuple[list[tuple[str, Verdict]], lab.Counts]:
-    stage = lab.kernel(text)
-    with lab.emulator(count=True) as gpu:
-        return list(trials(stage)), gpu.counts

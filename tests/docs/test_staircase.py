@@ -55,7 +55,7 @@ def marks_for(step, old, new):
 )
 def test_a_wrong_answer_fails(step, old, new, reason):
     marks = marks_for(step, old, new)
-    (failure,) = [f"{text} {details}" for passed, text, details in marks.checks if not passed]
+    failure, *_ = [f"{text} {details}" for passed, text, details in marks.checks if not passed]
     assert re.search(reason, failure)
 
 

@@ -27,6 +27,7 @@ static_assert(PARAMS_VERSION >= 1 && DIM == 64 && V_DIM == 32 && CAUSAL);
 static_assert(BLOCK_Q == 64 && BLOCK_KV == 64 && WARPS == 2);
 struct Memory { Sum cell; };
 NEEDS_SHARED_MEMORY(Memory)
+INLINE float hidden() { return minus_infinity(); }
 extern "C" __global__ __launch_bounds__(WARPS * WARP) void forward(const Params p) {
   const Assignment a = my_queries(p);
   const Element* first = p.q.data + p.q.batch_stride + p.q.head_stride + p.q.row_stride + p.q.column_stride;
