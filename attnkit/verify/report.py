@@ -18,6 +18,28 @@ _MAX_REASONS = 4
 
 @dataclass(frozen=True)
 class Failure:
+    """The smallest case on which a stage failed, as `Report.failure` holds it.
+
+    Attributes:
+        shape: Its `batch`, `heads`, `kv_heads`, `q_len`, `kv_len`, `dim` and `v_dim`.
+        dtype: The name of its dtype.
+        case: The name of its row in the report's table.
+        options: The options of `attention` that it ran with.
+        faults: A description of each thing that went wrong.
+
+    Examples:
+        A softmax that does not subtract the maximum overflows:
+
+        >>> import numpy as np
+        >>> from attnkit import lab
+        >>> def unstable(q, k, v, scale):
+        ...     weights = np.exp(scale * q @ k.mT)
+        ...     return weights @ v / weights.sum(-1, keepdims=True)
+        >>> failure = lab.verify(lab.kernel(unstable, dtypes="float32", without="grouped_heads")).failure
+        >>> failure.case, failure.options
+        ('huge-scores', {'scale': 100.0})
+    """
+
     shape: Shape
     dtype: str
     case: str  # a row of the report's table
@@ -26,7 +48,18 @@ class Failure:
 
 
 class Report(display.Shown):
-    """What `lab.verify` found. It is true if the stage took at least one case and passed all that it took."""
+    """The verdict on a stage, as `lab.verify` returns it. It prints as a table, and is true if the stage `passed`.
+
+    Attributes:
+        failure: The smallest `Failure`, or None.
+
+    Examples:
+        >>> from attnkit import lab
+        >>> report = lab.verify("cpu.blocked", dtype="float32", backward=False)
+        >>> report.assert_passed()
+        >>> bool(report), report.failure
+        (True, None)
+    """
 
     def __init__(self, name: str, outcomes: dict[Case, Outcome | None], failure: Failure | None, note: str) -> None:
         self._name, self._outcomes, self._note = name, outcomes, note
@@ -35,6 +68,7 @@ class Report(display.Shown):
 
     @property
     def passed(self) -> bool:
+        """Whether the stage took at least one case, and passed all that it took."""
         return self.failure is None and self._counts["passed"] > 0
 
     def __bool__(self) -> bool:
