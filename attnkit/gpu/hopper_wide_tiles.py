@@ -7,16 +7,16 @@ from attnkit.core.problem import MAX_V_DIM, Problem
 from attnkit.gpu.backward import Pass
 from attnkit.utils.sizes import ceil_div, round_up
 
-BLOCK, CHUNK, _PANEL = 64, 128, 64
+BLOCK, CHUNK, _SLAB = 64, 128, 64
 _COLUMNS = 224 * 1024 // (2 * BLOCK)  # of 64 rows, in shared memory. That leaves 3 KB for barriers and messages.
 _MAX_STAGES = 6
 
 
 def forward_tiles(problem: Problem, v_in_k: bool) -> dict[str, int]:
-    dim, value_chunks = round_up(problem.dim, _PANEL), _value_chunks(problem.v_dim)
+    dim, value_chunks = round_up(problem.dim, _SLAB), _value_chunks(problem.v_dim)
     variant = problem.variant
     needs_registers = variant and (variant.hooks.score or variant.hooks.kept or variant.has_mask)
-    held = min(128 if needs_registers else 384 if v_in_k else 256, dim - _PANEL)
+    held = min(128 if needs_registers else 384 if v_in_k else 256, dim - _SLAB)
     key_columns = dim - (value_chunks * CHUNK if v_in_k else 0)
     stages = _stages(dim - held, key_columns, value_chunks, weight_stages=2)
     # If v lies in k, a late accumulator holds one block's chunks while the scorer reads the next's, and a third loads.
@@ -25,9 +25,9 @@ def forward_tiles(problem: Problem, v_in_k: bool) -> dict[str, int]:
 
 
 def backward_tiles(problem: Problem, gradients: Pass, v_in_k: bool) -> dict[str, int]:
-    dim, v_dim = round_up(problem.dim, _PANEL), round_up(problem.v_dim, _PANEL)
-    held = min(128, dim - _PANEL)
-    resident = dim - held + (0 if gradients.makes_d_q else _PANEL)  # a panel's room is kept for the queries' terms
+    dim, v_dim = round_up(problem.dim, _SLAB), round_up(problem.v_dim, _SLAB)
+    held = min(128, dim - _SLAB)
+    resident = dim - held + (0 if gradients.makes_d_q else _SLAB)  # a slab's room is kept for the queries' terms
     if gradients.makes_d_v:
         stages = _stages(resident, dim, _value_chunks(v_dim), weight_stages=2)
     else:
@@ -43,7 +43,7 @@ def _value_chunks(columns: int) -> int:
 
 def _stages(resident_columns: int, key_columns: int, value_chunks: int, weight_stages: int) -> dict[str, int]:
     """`key_columns` are those of a block that pass through the pipeline of keys."""
-    key_chunk = CHUNK if key_columns > _PANEL else _PANEL
+    key_chunk = CHUNK if key_columns > _SLAB else _SLAB
     # The columns of a stage, and the stages that a block takes.
     widths = {"key_stages": key_chunk, "value_stages": 2 * CHUNK}
     per_block = {"key_stages": max(ceil_div(key_columns, key_chunk), 0), "value_stages": ceil_div(value_chunks, 2)}

@@ -11,7 +11,7 @@ using Tile = SharedTile<BLOCK_KV, DIM>;
 // A descriptor: where a B operand starts, and how its tile is laid out. It counts in units of 16 bytes.
 // `row` is a multiple of 8. Such a row is not swizzled, and the hardware swizzles the rows under it by itself.
 INLINE u64 describe(Tile& tile, int row, int column) {
-  constexpr u64 TO_NEXT_SLAB = Tile::PANEL_BYTES / 16, TO_NEXT_8_ROWS = 1024 / 16, SWIZZLE_128_BYTES = 1;
+  constexpr u64 TO_NEXT_SLAB = Tile::SLAB_BYTES / 16, TO_NEXT_8_ROWS = 1024 / 16, SWIZZLE_128_BYTES = 1;
   const u32 start = ptx::cvta_shared(&tile(row, column)) / 16;
   return start | TO_NEXT_SLAB << 16 | TO_NEXT_8_ROWS << 32 | SWIZZLE_128_BYTES << 62;
 }

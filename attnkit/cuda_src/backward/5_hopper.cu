@@ -169,7 +169,7 @@ INLINE void consume(Shared& shared, const Params& p, const Backward& b, int cons
       ov.wait();
       if (PING_PONG) ping_pong.wait();
       if constexpr (ATOMIC_DQ) {
-        Fragment<PANEL_COLUMNS> partial_dq = {};
+        Fragment<SLAB_COLUMNS> partial_dq = {};
         atomic_dq.start(partial_dq, keys_of);
         if (has_previous) start_gradient_products();
         finish_products<0>(partial_dq);

@@ -42,8 +42,8 @@ INLINE void load(Shared& shared, const Params& p, const Backward& b, WorkItem it
     const RowRange range = STREAMED == KEYS ? RowRange{item.batch, item.kv_head, item.kv_start(), item.kv_length(p)}
                                             : RowRange{item.batch, item.head, item.q_start(), item.q_length(p)};
     const Inputs inputs = inputs_of<STREAMED>(p, b, item);
-    const HeadSource qk{qk_map, range, inputs.qk, p.dim, DIM - PANEL_COLUMNS};
-    const HeadSource ov{ov_map, range, inputs.ov, p.v_dim, V_DIM - PANEL_COLUMNS};
+    const HeadSource qk{qk_map, range, inputs.qk, p.dim, DIM - SLAB_COLUMNS};
+    const HeadSource ov{ov_map, range, inputs.ov, p.v_dim, V_DIM - SLAB_COLUMNS};
     if (MAKES_D_QK && !V_IN_K) loader.load_keys(ov, step.block.first, 0, V_DIM);
     if (MAKES_D_QK) loader.load_values(qk, step.block.first);
     loader.load_keys(qk, step.block.first, SHARED_CHUNKS * CHUNK, DIM);
@@ -70,7 +70,7 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
   resident_qk.load(p.dim, [&](int r) { return row_of(inputs.qk, top + r, end); });
   const ResidentTerms resident_terms(p, b, item, top);
 
-  Fragment<PANEL_COLUMNS> tail = {};
+  Fragment<SLAB_COLUMNS> tail = {};
   ParamGradAccumulator param_acc;
   Steps<BLOCK> steps(p, item);
   NO_UNROLL for (Step step{}; !step.block.last;) {
@@ -100,8 +100,8 @@ INLINE void score(Shared& shared, const Params& p, const Backward& b, WorkItem i
     if constexpr (HAS_TAIL) {
       PackedFragment<BLOCK> rounded;
       rounded.round_from(d_scores);
-      const auto& first_panel = reinterpret_cast<const SharedTile<BLOCK, PANEL_COLUMNS>&>(scorer.keys.previous());
-      start_adding_product(tail, rounded, first_panel);
+      const auto& first_slab = reinterpret_cast<const SharedTile<BLOCK, SLAB_COLUMNS>&>(scorer.keys.previous());
+      start_adding_product(tail, rounded, first_slab);
       finish_products<0>(tail, rounded);
       scorer.keys.release_previous();
     }

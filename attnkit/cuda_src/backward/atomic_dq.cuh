@@ -33,31 +33,31 @@ template <int Queries> struct AtomicDq {
 
   // Starts the product, where `keys(c)` is consumer c's tile of k. A branch round wgmma would serialise it. So if no
   // step is due, it multiplies this consumer's keys, which nothing is writing, and `add` ignores the result.
-  template <class Keys> INLINE void start(Fragment<PANEL_COLUMNS>& partial_dq, Keys keys) const {
-    const int half = consumer * PANEL_COLUMNS;
+  template <class Keys> INLINE void start(Fragment<SLAB_COLUMNS>& partial_dq, Keys keys) const {
+    const int half = consumer * SLAB_COLUMNS;
     const bool is_due = u32(due_step()) < steps;
     ptx::wgmma_fence();
     UNROLL for (int c = 0; c < 2; ++c) {
       const auto b = describe(keys(is_due ? c : consumer), SPLITS_QUERIES ? 0 : half);
       const auto a = is_due ? describe(buffers.d_scores[c][due_step() & 1], SPLITS_QUERIES ? half : 0) : b;
       UNROLL for (int key = 0; key < WARPGROUP_ROWS; key += 16) {
-        const int down = key * PANEL_COLUMNS * sizeof(Element);
-        ptx::Wgmma<PANEL_COLUMNS>::mma_async_ss_transposed(partial_dq.registers, a + down, b + down, c || key);
+        const int down = key * SLAB_COLUMNS * sizeof(Element);
+        ptx::Wgmma<SLAB_COLUMNS>::mma_async_ss_transposed(partial_dq.registers, a + down, b + down, c || key);
       }
     }
     ptx::wgmma_commit_group();
   }
 
   // Adds the finished product to the accumulator, and ends the turn.
-  INLINE void add(Fragment<PANEL_COLUMNS>& partial_dq, const Params& p, const Backward& b, int batch) {
+  INLINE void add(Fragment<SLAB_COLUMNS>& partial_dq, const Params& p, const Backward& b, int batch) {
     const u32 step = due_step();
     ++turn;
     if (step >= steps) return;
     const auto [head, first_query] = buffers.places[consumer][step % 2];
-    const int half = consumer * PANEL_COLUMNS, left = SPLITS_QUERIES ? 0 : half;
+    const int half = consumer * SLAB_COLUMNS, left = SPLITS_QUERIES ? 0 : half;
     const int top = first_query + (SPLITS_QUERIES ? half : 0) + warp_index() % 4 * 16 + fragment_row(0);
     float4* sums = dq_acc_at(p, b, batch * p.heads + head, top, left) + lane_in_quad();
-    UNROLL for (int c = 0; c < PANEL_COLUMNS / QUAD; c += 4, sums += p.q_len * i64(QUAD))
+    UNROLL for (int c = 0; c < SLAB_COLUMNS / QUAD; c += 4, sums += p.q_len * i64(QUAD))
       UNROLL for (int r = 0; r < 2; ++r)
         if (top + 8 * r < p.q_len)
           ptx::red_add(sums + 8 * r * QUAD,
@@ -83,7 +83,7 @@ template <int Queries> struct AtomicDq {
   template <class Turns, class Keys>
   INLINE void finish(const Turns& ping_pong, Keys keys, const Params& p, const Backward& b, int batch) {
     NO_UNROLL while (turn < steps + 2) {
-      Fragment<PANEL_COLUMNS> partial_dq = {};
+      Fragment<SLAB_COLUMNS> partial_dq = {};
       ping_pong.wait();
       start(partial_dq, keys);
       finish_products<0>(partial_dq);

@@ -9,7 +9,7 @@
 #include "ptx/cp_async.cuh"
 
 struct KeyLoader {
-  // A warp copies one panel of DOWN rows at a time, and the warps take turns down the tile.
+  // A warp copies one slab of DOWN rows at a time, and the warps take turns down the tile.
   static constexpr int WARPS = THREADS / WARP, WARP_KEYS = BLOCK_KV / WARPS, ACROSS = 8, DOWN = WARP / ACROSS;
   static_assert(WARP_KEYS <= WARP);
   int key, end;  // the key that this lane finds, and the end of the item's keys
@@ -46,7 +46,7 @@ struct KeyLoader {
     for (int down = 0; down < WARP_KEYS; down += DOWN) {
       const int source_lane = down + lane() / ACROSS, row = row_of(source_lane);
       const Element* from = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, found, source_lane));
-      UNROLL for (int left = 0; left < Columns; left += PANEL_COLUMNS)
+      UNROLL for (int left = 0; left < Columns; left += SLAB_COLUMNS)
         UNROLL for (int i = 0; i < 8; i += COPY) {
           const int column = left + lane() % ACROSS * 8;
           ptx::cp_async_zfill_evict_first<COPY_BYTES>(&tile(row, column) + i, from + (column + i) * column_stride,

@@ -53,7 +53,7 @@ INLINE void start_copying_tile(SharedTile<Rows, Columns>& tile, const Source& so
       if constexpr (matrix.is_paged) from = &matrix(first_row + top + down, column);
       ptx::cp_async_zfill<Bytes>(to, from, inside);
       from += ROWS_AT_ONCE * matrix.row_stride;
-      to += ROWS_AT_ONCE * PANEL_COLUMNS;
+      to += ROWS_AT_ONCE * SLAB_COLUMNS;
     }
   }
 }
@@ -91,8 +91,8 @@ struct TmaLoader {
     } else if (ptx::elect_sync()) {
       ptx::mbarrier_arrive_expect_tx(full, sizeof(tile));
       const int row = is_empty ? -Rows : range.start + first_row;
-      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
-        ptx::tma_load(tile.panels[panel], source.map, panel * PANEL_COLUMNS, row, range.head, range.batch, full);
+      UNROLL for (int slab = 0; slab < tile.SLABS; ++slab)
+        ptx::tma_load(tile.slabs[slab], source.map, slab * SLAB_COLUMNS, row, range.head, range.batch, full);
     }
   }
 };
@@ -132,9 +132,9 @@ template <int PageSize, int BoxRows> struct PagedTmaLoader {
     UNROLL for (int i = 0; i < ROUNDS; ++i) places[i] = table.find(range.batch, first_row + top_of(i));
     if (!ptx::elect_sync()) return;
     int bytes = 0;
-    UNROLL for (int i = 0; i < ROUNDS && top_of(i) < Rows; ++i, bytes += BoxRows * tile.PANELS * tile.ROW_BYTES)
-      UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
-        ptx::tma_load(tile.panels[panel][top_of(i)], source.map, panel * PANEL_COLUMNS, places[i].row, range.head,
+    UNROLL for (int i = 0; i < ROUNDS && top_of(i) < Rows; ++i, bytes += BoxRows * tile.SLABS * tile.ROW_BYTES)
+      UNROLL for (int slab = 0; slab < tile.SLABS; ++slab)
+        ptx::tma_load(tile.slabs[slab][top_of(i)], source.map, slab * SLAB_COLUMNS, places[i].row, range.head,
                       places[i].page, full);
     ptx::mbarrier_arrive_expect_tx(full, bytes);
   }
@@ -176,9 +176,9 @@ template <int Bytes, int PageSize> struct GatherLoader {
       UNROLL for (int down = top; down < Rows && down < top + SIGNALLING_THREADS; down += ROWS_AT_ONCE) {
         const int finder = (down - top) / ROWS_AT_ONCE * WARP_ROWS + lane() / ACROSS;
         const Element* row = reinterpret_cast<const Element*>(__shfl_sync(ALL_LANES, found, finder)) + my_column;
-        UNROLL for (int left = 0; left < Columns; left += PANEL_COLUMNS)
+        UNROLL for (int left = 0; left < Columns; left += SLAB_COLUMNS)
           ptx::cp_async_zfill<16>(&tile.near(down, left, my_row, my_column), row + left,
-                                  left + PANEL_COLUMNS < Columns || left + my_column < source.columns);
+                                  left + SLAB_COLUMNS < Columns || left + my_column < source.columns);
       }
     }
   }

@@ -18,8 +18,8 @@ template <int Width> struct PackedFragment {
 
 // The matrix descriptor of a tile, from `column` on. SharedTile's swizzle is the one that wgmma reads and TMA writes.
 template <class Tile> INLINE ptx::Descriptor describe(const Tile& tile, int column = 0) {
-  const int bytes = column / PANEL_COLUMNS * tile.PANEL_BYTES + column % PANEL_COLUMNS * sizeof(Element);
-  return ptx::Descriptor(&tile, tile.PANEL_BYTES) + bytes;
+  const int bytes = column / SLAB_COLUMNS * tile.SLAB_BYTES + column % SLAB_COLUMNS * sizeof(Element);
+  return ptx::Descriptor(&tile, tile.SLAB_BYTES) + bytes;
 }
 
 // Starts result = a * transpose(b), or with `adds`, result += a * transpose(b).

@@ -5,7 +5,7 @@
 // warpgroups each compute 64 rows of the block's tile. Two things are new.
 //   Clusters  Two blocks take the same columns. Each loads half of the weights, and multicasts them to both.
 //   Epilogue  GELU takes a third as long as a narrow layer's product. So a finished tile is only rounded and kept in
-//             registers. It is activated and stored a panel at a time, while the next tile's products run.
+//             registers. It is activated and stored a slab at a time, while the next tile's products run.
 #include "common/shared_memory.cuh"
 #include "hopper/pipeline.cuh"
 #include "hopper/products.cuh"
@@ -15,20 +15,20 @@
 #include "ptx/tma.cuh"
 
 constexpr int CONSUMERS = 2, CONSUMER_WARPS = 4 * CONSUMERS, PRODUCER_REGISTERS = 24;
-constexpr int BLOCK_ROWS = CONSUMERS * WARPGROUP_ROWS, STEP = PANEL_COLUMNS;
-constexpr int PARTS = 1 + IS_GATED, PANELS = BLOCK_COLUMNS / PARTS / PANEL_COLUMNS;  // the second counts the result's
+constexpr int BLOCK_ROWS = CONSUMERS * WARPGROUP_ROWS, STEP = SLAB_COLUMNS;
+constexpr int PARTS = 1 + IS_GATED, SLABS = BLOCK_COLUMNS / PARTS / SLAB_COLUMNS;  // the second counts the result's
 constexpr int BAND_ROWS = 1024;
 
 struct Stage {
   SharedTile<WARPGROUP_ROWS, STEP> x[CONSUMERS];
   SharedTile<BLOCK_COLUMNS, STEP> weight;
 };
-using Panel = SharedTile<16, PANEL_COLUMNS>;  // a warp's rows of one panel of the result
+using Slab = SharedTile<16, SLAB_COLUMNS>;  // a warp's rows of one slab of the result
 constexpr int STAGES = 208 * 1024 / sizeof(Stage);
 
 struct Shared {
   Stage stages[STAGES];
-  Panel outgoing[CONSUMER_WARPS];
+  Slab outgoing[CONSUMER_WARPS];
   PipelineBarriers<STAGES> barriers;
 };
 NEEDS_SHARED_MEMORY(Shared)
@@ -41,7 +41,7 @@ struct Sizes {
   int rows, inputs, outputs;
 
   // The steps of a tile. The epilogue needs a minimum, and extra ones do no harm, as TMA reads zeros past the edge.
-  INLINE int steps() const { return max(CONSUMERS * PANELS, ceil_div(inputs, STEP)); }
+  INLINE int steps() const { return max(CONSUMERS * SLABS, ceil_div(inputs, STEP)); }
 
   // Tiles go down each column of a band of BAND_ROWS rows, so that those in flight share most of their reads in L2.
   template <class Visit> INLINE void each_tile_of_block(Visit visit) const {
@@ -68,23 +68,23 @@ INLINE void produce(Shared& shared, const Sizes& sizes, const ptx::TensorMap& x,
   });
 }
 
-// Applies the activation to a warp's rows of one panel, and stores them through shared memory. TMA clips the edges.
-INLINE void store_panel(const PackedFragment<BLOCK_COLUMNS>& finished, int panel, Corner corner, Panel& outgoing,
+// Applies the activation to a warp's rows of one slab, and stores them through shared memory. TMA clips the edges.
+INLINE void store_slab(const PackedFragment<BLOCK_COLUMNS>& finished, int slab, Corner corner, Slab& outgoing,
                         const ptx::TensorMap& out) {
-  u32 pairs[PANEL_COLUMNS / 4];
-  UNROLL for (int i = 0; i < PANEL_COLUMNS / 4; ++i) {
+  u32 pairs[SLAB_COLUMNS / 4];
+  UNROLL for (int i = 0; i < SLAB_COLUMNS / 4; ++i) {
     // Each 8 columns of the product are two registers, one for each of the thread's rows.
-    const u32* group = finished.registers + (panel * PANEL_COLUMNS / 8 + i / 2) * 2 * PARTS + i % 2;
+    const u32* group = finished.registers + (slab * SLAB_COLUMNS / 8 + i / 2) * 2 * PARTS + i % 2;
     const float2 x = Element::from_pair(group[0]), up = Element::from_pair(group[2 * IS_GATED]);
     pairs[i] = ACTIVATION == NONE ? group[0] : Element::pair(activation(x.x, up.x), activation(x.y, up.y));
   }
   ptx::tma_store_wait();
   __syncwarp();
-  UNROLL for (int column = 0; column < PANEL_COLUMNS; column += 16)
+  UNROLL for (int column = 0; column < SLAB_COLUMNS; column += 16)
     ptx::stmatrix(&outgoing(lane() % 16, column + lane() / 16 * 8), pairs + column / 4);
   ptx::fence_proxy_async();
   __syncwarp();
-  if (ptx::elect_sync()) ptx::tma_store(out, corner.column + panel * PANEL_COLUMNS, corner.row, &outgoing);
+  if (ptx::elect_sync()) ptx::tma_store(out, corner.column + slab * SLAB_COLUMNS, corner.row, &outgoing);
 }
 
 INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const ptx::TensorMap& out, int warp) {
@@ -100,12 +100,12 @@ INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const
     if (!first) pipeline.release_previous_in_cluster<CLUSTER>();
     pipeline.advance();
   };
-  auto store_finished = [&](int panel) {
-    if (finished_corner.row >= 0) store_panel(finished, panel, finished_corner, shared.outgoing[warp], out);
+  auto store_finished = [&](int slab) {
+    if (finished_corner.row >= 0) store_slab(finished, slab, finished_corner, shared.outgoing[warp], out);
   };
 
   sizes.each_tile_of_block([&](Corner tile) {
-    UNROLL for (int step = 0; step < CONSUMERS * PANELS; ++step) {
+    UNROLL for (int step = 0; step < CONSUMERS * SLABS; ++step) {
       start_step(step == 0);
       // The consumers take turns at the epilogue, since they share the units that compute exp.
       if (step % CONSUMERS == warp / 4) store_finished(step / CONSUMERS);
@@ -115,7 +115,7 @@ INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const
       const float2 two = *reinterpret_cast<const float2*>(bias + tile.column + fragment_column(c));
       biases[c] = two.x, biases[c + 1] = two.y;
     }
-    NO_UNROLL for (int step = CONSUMERS * PANELS; step < sizes.steps(); ++step) start_step(false);
+    NO_UNROLL for (int step = CONSUMERS * SLABS; step < sizes.steps(); ++step) start_step(false);
     finish_products<0>(sums);
     pipeline.release_previous_in_cluster<CLUSTER>();
 
@@ -123,7 +123,7 @@ INLINE void consume(Shared& shared, const Sizes& sizes, const float* bias, const
     finished.round_from(sums);
     finished_corner = {tile.row + 16 * warp, tile.column / PARTS};
   });
-  UNROLL for (int panel = 0; panel < PANELS; ++panel) store_finished(panel);
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) store_finished(slab);
   ptx::tma_store_wait();
 }
 

@@ -4,15 +4,15 @@
 #include "common/shared_tile.cuh"
 #include "ptx/cp_async.cuh"
 
-// In each panel, a thread copies the same 16-byte vector of every ROWS_AT_ONCE'th row.
+// In each slab, a thread copies the same 16-byte vector of every ROWS_AT_ONCE'th row.
 constexpr int VECTOR_SIZE = 16 / sizeof(Element);
-constexpr int ROW_THREADS = PANEL_COLUMNS / VECTOR_SIZE, ROWS_AT_ONCE = THREADS / ROW_THREADS;
+constexpr int ROW_THREADS = SLAB_COLUMNS / VECTOR_SIZE, ROWS_AT_ONCE = THREADS / ROW_THREADS;
 
 INLINE u32 my_row() { return threadIdx.x / ROW_THREADS; }
 INLINE u32 my_column() { return threadIdx.x % ROW_THREADS * VECTOR_SIZE; }
 
-template <class Tile> INLINE auto& my_vector(Tile& tile, int down, int panel) {
-  return tile.near(down / 8 * 8, panel * PANEL_COLUMNS, down % 8 + my_row(), my_column());
+template <class Tile> INLINE auto& my_vector(Tile& tile, int down, int slab) {
+  return tile.near(down / 8 * 8, slab * SLAB_COLUMNS, down % 8 + my_row(), my_column());
 }
 
 // Starts to copy source[first_row:row_end, :columns] into the tile, and fills the rest with zeros. Stale data would not
@@ -30,13 +30,13 @@ INLINE void start_loading(SharedTile<Rows, Columns>& tile, Source source, int fi
     if constexpr (Source::has_row_stride) row = &source(top, my_column()) + down * source.row_stride;
     else row = &source(top + down, my_column());
     const bool row_exists = u32(top + down) < u32(row_end);  // unsigned, so that a negative row fails too
-    UNROLL for (int panel = 0; panel < tile.PANELS; ++panel)
+    UNROLL for (int slab = 0; slab < tile.SLABS; ++slab)
       UNROLL for (int i = 0; i < VECTOR_SIZE; i += COPY) {
-        const int across = panel * PANEL_COLUMNS + i;
+        const int across = slab * SLAB_COLUMNS + i;
         const Element* from = row + across * source.column_stride;
-        Element* to = &my_vector(tile, down, panel) + i;
-        // `Columns` is `columns` rounded up, so only the last panel needs the second test.
-        const bool exists = row_exists && (panel + 1 < tile.PANELS || across + my_column() < columns);
+        Element* to = &my_vector(tile, down, slab) + i;
+        // `Columns` is `columns` rounded up, so only the last slab needs the second test.
+        const bool exists = row_exists && (slab + 1 < tile.SLABS || across + my_column() < columns);
         ptx::cp_async_zfill<COPY_BYTES>(to, from, exists);
       }
   }

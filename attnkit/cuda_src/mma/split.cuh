@@ -49,14 +49,14 @@ template <class Wide, class T> INLINE Wide& as(T& first) { return reinterpret_ca
 template <int Rows, int Columns>
 INLINE void finish_loading(SplitTile<Rows, Columns>& tile, TileScale& scale, float (&warp_amax)[THREADS / WARP]) {
   static_assert(Rows % ROWS_AT_ONCE == 0);
-  constexpr int STEPS = Rows / ROWS_AT_ONCE, PANELS = ceil_div(Columns, PANEL_COLUMNS);
-  Vector vectors[PANELS][STEPS];
+  constexpr int STEPS = Rows / ROWS_AT_ONCE, SLABS = ceil_div(Columns, SLAB_COLUMNS);
+  Vector vectors[SLABS][STEPS];
   float amax = scale.amax;
   ptx::cp_async_wait_all();  // a thread reads only what it copied, so this needs no barrier
-  UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+  UNROLL for (int slab = 0; slab < SLABS; ++slab) {
     float column_amax[VECTOR_SIZE] = {};
     UNROLL for (int step = 0; step < STEPS; ++step) {
-      const Vector vector = vectors[panel][step] = as<Vector>(my_vector(tile.unsplit, step * ROWS_AT_ONCE, panel));
+      const Vector vector = vectors[slab][step] = as<Vector>(my_vector(tile.unsplit, step * ROWS_AT_ONCE, slab));
       UNROLL for (int i = 0; i < VECTOR_SIZE; ++i) column_amax[i] = fmaxf(column_amax[i], fabsf(vector.data[i]));
     }
     UNROLL for (const float x : column_amax) {
@@ -73,13 +73,13 @@ INLINE void finish_loading(SplitTile<Rows, Columns>& tile, TileScale& scale, flo
   scale.amax = across_warp(warp_amax[lane() % (THREADS / WARP)]);
 
   const float inverse_scale = scale.inverse();
-  UNROLL for (int panel = 0; panel < PANELS; ++panel)
+  UNROLL for (int slab = 0; slab < SLABS; ++slab)
     UNROLL for (int step = 0; step < STEPS; ++step) {
-      const float* x = vectors[panel][step].data;
+      const float* x = vectors[slab][step].data;
       const SplitPair front = split(x[0] * inverse_scale, x[1] * inverse_scale);
       const SplitPair back = split(x[2] * inverse_scale, x[3] * inverse_scale);
-      as<u64>(my_vector(tile.parts.high, step * ROWS_AT_ONCE, panel)) = front.high | u64(back.high) << 32;
-      as<u64>(my_vector(tile.parts.low, step * ROWS_AT_ONCE, panel)) = front.low | u64(back.low) << 32;
+      as<u64>(my_vector(tile.parts.high, step * ROWS_AT_ONCE, slab)) = front.high | u64(back.high) << 32;
+      as<u64>(my_vector(tile.parts.low, step * ROWS_AT_ONCE, slab)) = front.low | u64(back.low) << 32;
     }
   __syncthreads();
 }

@@ -18,8 +18,8 @@ struct Descriptor {
 #endif
   u32 low;
 
-  INLINE Descriptor(const void* start, int panel_bytes)
-      : low((cvta_shared(start) & ADDRESS_MASK) / 16 + (panel_bytes / 16 << 16)) {}
+  INLINE Descriptor(const void* start, int slab_bytes)
+      : low((cvta_shared(start) & ADDRESS_MASK) / 16 + (slab_bytes / 16 << 16)) {}
   INLINE Descriptor operator+(int bytes) const {
     Descriptor moved = *this;
     moved.low += bytes / 16;

@@ -44,15 +44,15 @@ struct Keys {
   // The whole block splits the keys that it has loaded. Each thread takes the vectors that it copied.
   INLINE void prepare() {
     static_assert(BLOCK_KV % ROWS_AT_ONCE == 0);
-    UNROLL for (int panel = 0; panel < unsplit.PANELS; ++panel) {
+    UNROLL for (int slab = 0; slab < unsplit.SLABS; ++slab) {
       Vector vectors[BLOCK_KV / ROWS_AT_ONCE];  // all are read before any is stored, so that the reads overlap
       UNROLL for (int down = 0; down < BLOCK_KV; down += ROWS_AT_ONCE)
-        vectors[down / ROWS_AT_ONCE] = as<Vector>(my_vector(unsplit, down, panel));
+        vectors[down / ROWS_AT_ONCE] = as<Vector>(my_vector(unsplit, down, slab));
       UNROLL for (int down = 0; down < BLOCK_KV; down += ROWS_AT_ONCE) {
         const float* x = vectors[down / ROWS_AT_ONCE].data;
         const PairParts front(x[0], x[1]), back(x[2], x[3]);
         UNROLL for (int part = 0; part < PARTS; ++part)
-          as<u64>(my_vector(parts[part], down, panel)) = front.pairs[part] | u64(back.pairs[part]) << 32;
+          as<u64>(my_vector(parts[part], down, slab)) = front.pairs[part] | u64(back.pairs[part]) << 32;
       }
     }
     __syncthreads();

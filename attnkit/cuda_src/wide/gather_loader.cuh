@@ -4,9 +4,9 @@
 
 constexpr int LOADING_WARPS = 4;
 
-// A thread's part of a block: the same vector of each panel, in four rows.
+// A thread's part of a block: the same vector of each slab, in four rows.
 template <class Matrix> struct ThreadRows {
-  static constexpr int ACROSS = PANEL_COLUMNS / VECTOR, DOWN = ptx::WARPGROUP / ACROSS, COUNT = BLOCK / DOWN;
+  static constexpr int ACROSS = SLAB_COLUMNS / VECTOR, DOWN = ptx::WARPGROUP / ACROSS, COUNT = BLOCK / DOWN;
   Row<Stored> rows[COUNT];
   int columns, sure_columns;
 
@@ -23,8 +23,8 @@ template <class Matrix> struct ThreadRows {
   template <class Pipeline> INLINE void load_chunk(Pipeline& pipeline, int left) const {
     pipeline.write([&](auto& chunk, ptx::Mbarrier& full) {
       UNROLL for (int i = 0; i < COUNT; ++i)
-        UNROLL for (int across = 0; across < chunk.PANELS * PANEL_COLUMNS; across += PANEL_COLUMNS) {
-          const bool is_sure = left + across + PANEL_COLUMNS <= sure_columns;
+        UNROLL for (int across = 0; across < chunk.SLABS * SLAB_COLUMNS; across += SLAB_COLUMNS) {
+          const bool is_sure = left + across + SLAB_COLUMNS <= sure_columns;
           start_copying(&chunk.near(i * DOWN, across, threadIdx.x / ACROSS, my_column()), rows[i], left + across,
                         is_sure ? sure_columns : columns - my_column());
         }

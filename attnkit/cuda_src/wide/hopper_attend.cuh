@@ -23,7 +23,7 @@ INLINE void load_item(Loader& loader, const Params& p, const Rows& rows, const p
                       const ptx::TensorMap& v_map) {
   const WorkItem& item = rows.item;
   const RowRange range{item.kv_batch(p), item.kv_head, item.kv_start(), item.kv_length(p)};
-  const HeadSource k{k_map, range, item.k(p), p.dim, DIM - PANEL_COLUMNS}, v{v_map, range, item.v(p), p.v_dim, 0};
+  const HeadSource k{k_map, range, item.k(p), p.dim, DIM - SLAB_COLUMNS}, v{v_map, range, item.v(p), p.v_dim, 0};
   auto walk = rows.walk(p);
   for (Block block{}; !block.last;) {
     block = walk.next(p, item);

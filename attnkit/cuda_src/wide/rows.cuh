@@ -53,14 +53,14 @@ template <class T> INLINE void start_copying(Element* to, const Row<T>& row, int
 // source of the `r`th, whose columns from `left` on are copied.
 template <int Threads, int Rows, int TileRows, int Columns, class Find>
 INLINE void start_gathering(SharedTile<TileRows, Columns>& tile, int top, int left, int columns, Find find) {
-  constexpr int ACROSS = PANEL_COLUMNS / VECTOR, PANELS = ceil_div(Columns, PANEL_COLUMNS);
+  constexpr int ACROSS = SLAB_COLUMNS / VECTOR, SLABS = ceil_div(Columns, SLAB_COLUMNS);
   NO_UNROLL for (int r = threadIdx.x % Threads / ACROSS; r < Rows; r += Threads / ACROSS) {
     const auto row = find(r);
     Element* to = &tile(top + r, threadIdx.x % ACROSS * VECTOR);
-#pragma unroll(COPY_BYTES == 16 ? PANELS : 1)
-    for (int panel = 0; panel < PANELS; ++panel)
-      start_copying(to + panel * TileRows * PANEL_COLUMNS, row,
-                    left + panel * PANEL_COLUMNS + threadIdx.x % ACROSS * VECTOR, columns);
+#pragma unroll(COPY_BYTES == 16 ? SLABS : 1)
+    for (int slab = 0; slab < SLABS; ++slab)
+      start_copying(to + slab * TileRows * SLAB_COLUMNS, row,
+                    left + slab * SLAB_COLUMNS + threadIdx.x % ACROSS * VECTOR, columns);
   }
 }
 

@@ -46,10 +46,10 @@ INLINE void load_chunks(Pipeline& pipeline, const HeadSource<Matrix>& source, in
     pipeline.write([&](auto& chunk, ptx::Mbarrier& full) {
       if (lane() == 0) ptx::mbarrier_arrive_expect_tx(full, sizeof(chunk));
       __syncwarp();
-      // In a cluster, each block loads its share of the panels for both.
+      // In a cluster, each block loads its share of the slabs for both.
       if (down < BLOCK)
-        for (int panel = blockIdx.x % CLUSTER; panel < chunk.PANELS; panel += CLUSTER)
-          ptx::tma_load_multicast<CLUSTER>(chunk.panels[panel][down], source.map, left + panel * PANEL_COLUMNS, row,
+        for (int slab = blockIdx.x % CLUSTER; slab < chunk.SLABS; slab += CLUSTER)
+          ptx::tma_load_multicast<CLUSTER>(chunk.slabs[slab][down], source.map, left + slab * SLAB_COLUMNS, row,
                                            range.head, batch, full);
       __syncwarp();
     });

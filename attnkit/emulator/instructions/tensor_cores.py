@@ -117,7 +117,7 @@ def _described(warp: Warp, descriptor: int, first: int, count: int, is_transpose
 
 @functools.lru_cache(maxsize=2**12)
 def _pieces_of(descriptor: int, first: int, count: int, is_transposed: int) -> np.ndarray:
-    """Rows in shared memory have 128 bytes. `stride` parts groups of eight rows, and `leading` panels of 64 columns."""
+    """Rows in shared memory have 128 bytes. `stride` parts groups of eight rows, and `leading` slabs of 64 columns."""
     start, leading, stride = ((descriptor >> shift & 0x3FFF) * PIECE for shift in (0, 16, 32))
     across: Sequence[int] = range(first, first + count, 8) if is_transposed else range(0, _DEPTH, 8)
     row, column = np.ix_(range(_DEPTH) if is_transposed else range(first, first + count), across)
