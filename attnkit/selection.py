@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from attnkit.arguments.call import check_call
+from attnkit.arguments.call import check_without_values
 from attnkit.arguments.indices import check_block
 from attnkit.core.checks import check_integer
-from attnkit.core.problem import MAX_LENGTH, MAX_V_DIM, Problem
+from attnkit.core.problem import MAX_LENGTH, Problem
 from attnkit.device import arrays, cuda_runtime, streams
 from attnkit.device.arrays import Array
 
@@ -51,8 +51,7 @@ def top_blocks(
         >>> attnkit.attention(q, k, v, indices=chosen, index_block=(16, 16), causal=True).shape
         (1, 2, 64, 16)
     """
-    k = arrays.as_array("k", k)
-    call = check_call(q, k, k[..., :MAX_V_DIM], causal=causal, scale=scale, layout=layout)
+    call = check_without_values(q, k, causal=causal, scale=scale, layout=layout)
     problem, count = call.problem, check_integer("count", count, 0, MAX_LENGTH)
     queries, keys = (min(size, MAX_LENGTH) for size in check_block(index_block))
     library = arrays.library(problem.device)

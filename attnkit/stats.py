@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from attnkit import api
 from attnkit.arguments import emulated
-from attnkit.arguments.call import Call, Keywords, check_call
+from attnkit.arguments.call import Call, Keywords, check_without_values
 from attnkit.arguments.tracing import traced
 from attnkit.core.options import PLAIN
 from attnkit.core.problem import StatsOperands
@@ -68,8 +68,7 @@ def attention_stats(q: Array, k: Array, *, stage: str | Stage | None = None, **o
     """
     if api.needs_copies(stage, q):
         return emulated.with_copies(attention_stats, q, k, stage=stage, **options)
-    k = arrays.as_array("k", k)
-    return run(check_call(q, k, k[..., :1] if k.ndim else k, **options), stage)
+    return run(check_without_values(q, k, **options), stage)
 
 
 def run(call: Call, stage: Any) -> Stats:

@@ -131,6 +131,12 @@ def check_call(
     return Call(problem, operands, layout, (*q.shape[:-1], problem.v_dim), checked)
 
 
+def check_without_values(q: Any, k: Any, **options: Any) -> Call:
+    """`check_call` for what needs only the scores. One column of `k` stands in for `v`."""
+    k = arrays.as_array("k", k)
+    return check_call(q, k, k[..., :1] if k.ndim else k, **options)
+
+
 def any_on_gpu(*given: Array | None) -> bool:
     return not _NOT_ON_GPU.issuperset(map(type, given))
 

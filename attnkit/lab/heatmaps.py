@@ -7,7 +7,7 @@ import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
-from attnkit.arguments.call import Call, check_call
+from attnkit.arguments.call import Call, check_without_values
 from attnkit.arguments.tracing import traced
 from attnkit.core.checks import check_integer
 from attnkit.device.arrays import Array
@@ -92,9 +92,10 @@ class Weights(display.Drawn):
             image = axes.imshow(pooled, colours, norm, aspect="auto", interpolation="nearest", extent=extent)
             places = np.unique(np.linspace(0, rows - 1, 8 if rows <= 8 else 5).round().astype(int))
             axes.set_yticks(places, [str(self.rows[place]) for place in places])
-            axes.locator_params("x", nbins=4, integer=True)
             if of_keys:
                 _label(axes.xaxis, of_keys, rotation=90)
+            else:
+                axes.locator_params("x", nbins=4, integer=True)
             if of_queries:
                 _label(axes.yaxis, [of_queries[row] for row in self.rows])
             axes.set(title=f"head {head}", xlabel="key", ylabel="query")
@@ -148,7 +149,7 @@ def weights(
          [0.5  0.5  0.  ]
          [0.33 0.33 0.33]]
     """
-    call = check_call(q, k, k, **options)
+    call = check_without_values(q, k, **options)
     sequence, q_len, kv_len = _sequence(call, sequence)
     of_keys, of_queries = _check_labels("labels", labels, kv_len), _check_labels("query_labels", query_labels, q_len)
     if of_keys and not of_queries and q_len <= kv_len and options.get("q_offset") is None:
@@ -272,7 +273,7 @@ def mask(
         raise ValueError(f"that is {count:,} tiles, and the limit is {MAX_TILES:,}; choose larger ones")
     leading = (heads,) if options.get("cu_seqlens_q") is not None else (batch, heads)
     q, k = (np.broadcast_to(np.float32(0), (*leading, length, 1)) for length in (q_len, kv_len))
-    call = check_call(q, k, k, **options | {"layout": "bhld"})
+    call = check_without_values(q, k, **options | {"layout": "bhld"})
     (sequence, q_len, kv_len), head = _sequence(call, sequence), check_integer("head", head, 0, heads - 1)
     rows = range(0, q_len, ceil_div(q_len, _PIXELS) | 1)  # an odd step, so as not to alias with a periodic mask
     visible = np.empty((len(rows), min(kv_len, _PIXELS)))

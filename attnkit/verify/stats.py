@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from attnkit import reference
-from attnkit.arguments.call import check_call
+from attnkit.arguments.call import check_without_values
 from attnkit.device.arrays import Array
 from attnkit.verify import accuracy
 from attnkit.verify.accuracy import Expected
@@ -17,7 +17,7 @@ from attnkit.verify.accuracy import Expected
 
 def expect(q: Array, k: Array, **options: Any) -> dict[str, Expected]:
     """By the names of the fields of `Stats`."""
-    call = check_call(q, k, k[..., :1], **options)
+    call = check_without_values(q, k, **options)
     problem, (_, of_lse) = call.problem, accuracy.expect(q, k, k[..., :1], **options)
     row_max, entropy = np.full(call.rows_shape, -np.inf), np.zeros(call.rows_shape)
     key_mass = np.zeros((problem.kv_batch, problem.heads, problem.kv_len))

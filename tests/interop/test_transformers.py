@@ -5,6 +5,7 @@ import copy
 
 import pytest
 from support.frameworks import assert_same_with_gradients, library
+from support.inputs import PROSE
 from support.params import needs_nvrtc
 
 import attnkit
@@ -306,7 +307,7 @@ def test_smollm2_in_8_bits(torch_device, monkeypatch):
     monkeypatch.setattr(layers, "attention", measured)
     chosen = range(30) if torch_device == "cuda" else (10, 18)
     register(by_layer={layer: {"stage": "gpu.fp8"} for layer in chosen})
-    ids = tokenizer(attnkit.attention.__doc__, return_tensors="pt").input_ids[:, :256].to(torch_device)
+    ids = tokenizer(PROSE, return_tensors="pt").input_ids[:, :256].to(torch_device)
     with torch.no_grad(), contextlib.nullcontext() if torch_device == "cuda" else attnkit.lab.emulator(90):
         model.to(torch_device).model(ids)
     assert len(errors) == len(chosen)

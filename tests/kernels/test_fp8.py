@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.asserts import assert_accurate, assert_meets, assert_same_bits, expect, require, run
-from support.inputs import host, on
+from support.inputs import PROSE, host, on
 from support.params import BF16, F16, F32, needs_nvrtc
 from tokenizers import Tokenizer
 
@@ -186,7 +186,7 @@ def test_with_deterministic_a_sequence_has_the_same_bits_in_any_batch(hopper):
 
 @pytest.mark.parametrize("layer", [0, 3, 7])
 def test_real_activations(hopper, gpt2, layer):
-    ids = Tokenizer.from_pretrained(gpt2).encode(attnkit.attention.__doc__).ids[:256]
+    ids = Tokenizer.from_pretrained(gpt2).encode(PROSE).ids[:256]
     q, k, v = (x[:, :4].astype(F16) for x in nn.load_gpt2(gpt2).qkv([ids], layer))
     assert error_of(q, k, v, causal=True) < 0.04
 

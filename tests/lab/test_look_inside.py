@@ -107,6 +107,12 @@ def test_weights_times_v_are_the_result(device, rows, monkeypatch):
     np.testing.assert_allclose(found.array @ v[1, [1, 0]], wanted, atol=1e-5, equal_nan=False)
 
 
+def test_weights_take_keys_wider_than_any_value():
+    q, k, v = Shape(1, 1, 1, 3, 5, 576, 8).random_inputs(F32)
+    wanted = attnkit.reference.attention(q, k, v)[0]
+    np.testing.assert_allclose(lab.weights(q, k).array @ v[0], wanted, atol=1e-5, equal_nan=False)
+
+
 def test_the_array_of_weights_is_whole_or_an_error(monkeypatch):
     q, k, _ = Shape(1, 6, 6, 600, 20, 8, 8).random_inputs(F32)
     found = lab.weights(q, k)
@@ -121,8 +127,9 @@ def test_the_array_of_weights_is_whole_or_an_error(monkeypatch):
     assert lab.weights(q, k, heads=slice(None), rows=slice(None)).array.shape == (6, 600, 20)
 
 
-def test_weights_take_labels():
-    q, k, _ = Shape(1, 1, 1, 2, 4, 8, 8).random_inputs(F32)
+@pytest.mark.parametrize("heads", [1, 2])
+def test_weights_take_labels(heads):
+    q, k, _ = Shape(1, heads, heads, 2, 4, 8, 8).random_inputs(F32)
     figure = lab.weights(q, k, labels=["a", "$b$", " c", "\n"], rows=[1, 0]).figure()
     assert [x.get_text() for x in figure.axes[0].get_xticklabels()] == ["a", r"\$b\$", " c", r"\n"]
     assert [x.get_text() for x in figure.axes[0].get_yticklabels()] == [r"\n", " c"]

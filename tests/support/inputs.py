@@ -1,5 +1,7 @@
 """Arrays, views and problems to test with."""
 
+from pathlib import Path
+
 import numpy as np
 
 import attnkit
@@ -7,6 +9,8 @@ from attnkit.arguments.call import check_call
 from attnkit.arguments.tracing import traced
 from attnkit.device import arrays
 from attnkit.verify.cases import VARIANTS, Shape
+
+PROSE = " ".join((Path(__file__).parents[2] / "LICENSE").read_text("utf-8").split())  # a text that does not change
 
 
 def problem(dtype, dim, v_dim=None, batch=1, length=4, **options):
