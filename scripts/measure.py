@@ -41,7 +41,7 @@ _ON_GPU = {
     "jvp": f"--jvp --device gpu {_LONG}",
     "stats": f"--stats --device gpu {_LONG}",
     "stats_few_queries": f"--stats --device gpu {_FEW_QUERIES}",
-    "stats_float32": "--stats --stages gpu.mma --seq_len 4096 --head_dim 64 128 --dtype float32",
+    "stats_float32": "--stats --device gpu --seq_len 4096 --head_dim 64 128 --dtype float32",
     "decode": "--decode --device gpu --rivals cudnn --num_runs 15",
     "cache": "--grid cache",
     "llama": "--model llama-3.2-1b --device gpu --rivals",

@@ -172,8 +172,8 @@ def test_stage_settings_and_threads():
 @needs_nvrtc
 @pytest.mark.parametrize(
     ("job", "in_float32"),
-    [("--grid gpu", "gpu.mma"), ("--grid gpu --backward", "gpu.mma"), ("--decode", "gpu.mma")]
-    + [(job, "gpu.flash") for job in ("--grid wide", "--jvp", "--stats")],
+    [(job, "gpu.mma") for job in ("--grid gpu", "--grid gpu --backward", "--decode", "--stats")]
+    + [(job, "gpu.flash") for job in ("--grid wide", "--jvp")],
 )
 def test_each_dtype_gets_the_best_stage_that_takes_it_and_no_other(job, in_float32):
     pytest.importorskip("cuda.bindings")
