@@ -1,7 +1,7 @@
 """Renew the saved runs in docs/runs, from which scripts/figures.py writes the tables of the manual.
 
-python scripts/measure.py h100             # every run of that machine
-python scripts/measure.py xeon cpu decode  # or some
+python scripts/measure.py gpu                    # every run of that kind of machine
+python scripts/measure.py large_cpu cpu decode   # or some
 """
 
 import argparse
@@ -46,9 +46,7 @@ _ON_GPU = {
     "cache": "--grid cache",
     "llama": "--model llama-3.2-1b --device gpu --rivals",
     "gpt2": "--model --device gpu --rivals",
-    "layers": "--model --device gpu --width 512 1024 2048 --rivals",
     "memory": "--stages gpu.hopper gpu.mma --batch_size 1 --num_heads 8 --seq_len 131072 --causal --dtype bfloat16",
-    "dask": "--distributed --device gpu",
 }
 _ON_CPU = {
     "cpu": "--grid cpu --rivals --num_runs 9",
@@ -64,8 +62,8 @@ _ON_CPU = {
     "memory": "--stages cpu.parallel --num_heads 1 --seq_len 32768 --causal",
     "dask": "--distributed --device cpu --workers 1 2",
 }
-_ON_MANY_CORES = {name: _ON_CPU[name] for name in ("cpu", "bfloat16", "backward", "wide", "decode", "memory")}
-RUNS = {"h100": _ON_GPU, "xeon": _ON_MANY_CORES, "epyc": _ON_CPU}
+_ON_MANY_CORES = {name: _ON_CPU[name] for name in ("cpu", "bfloat16", "backward", "decode")}
+RUNS = {"gpu": _ON_GPU, "large_cpu": _ON_MANY_CORES, "small_cpu": _ON_CPU}
 
 
 def flags_of(machine: str, name: str) -> list[str]:

@@ -10,7 +10,7 @@ from IPython.display import HTML, display
 import attnkit
 from attnkit import lab
 
-SAVED = Path(__file__).parents[1] / "h100"
+SAVED = Path(__file__).parents[1] / "runs"
 
 
 def on_gpu(name: str, measure: Callable[[], lab.Run], needs: str = "gpu.naive") -> lab.Run:

@@ -169,7 +169,7 @@ def test_a_run_of_format_1_matches_no_other(options):
 
 
 @pytest.mark.parametrize(
-    "path", [SAVED, ROOT / "docs" / "ladder.json", *sorted(ROOT.glob("notebooks/h100/*.json"))], ids=lambda x: x.name
+    "path", [SAVED, ROOT / "docs" / "ladder.json", *sorted(ROOT.glob("notebooks/runs/*.json"))], ids=lambda x: x.name
 )
 def test_a_saved_run_opens_whole(path):
     (run := lab.load(path)).save("again.json")
