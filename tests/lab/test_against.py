@@ -178,3 +178,11 @@ def test_a_saved_run_opens_whole(path):
         assert old.items() <= new.items()
     assert saved == again
     assert "no match" not in repr(run.against(lab.load("again.json")))
+
+
+def test_our_adapter_is_never_the_fastest_rival():
+    run = lab.load(ROOT / "docs" / "runs" / "gpu" / "forward.json")
+    before, worst_first = repr(run).split("Over the fastest rival, worst first")
+    assert "adapter.gpu" in before
+    assert "flash3" in worst_first
+    assert "adapter.gpu" not in worst_first

@@ -96,7 +96,7 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
     for results in cases if len(cases) > 1 else ():
         timed = [result for result in results if not result.skipped]
         rivals = {result.name: result.seconds for result in timed if result.kind == "rival"}
-        exact = [result.name for result in results if result.kind == "rival" and not result.error_is_rms]
+        exact = [result.name for result in _exact(results, "rival")]
         if len(exact) > 1 and (seconds_of_exact := [rivals[name] for name in exact if name in rivals]):
             rivals["the fastest rival"] = min(seconds_of_exact)
         for name, seconds in rivals.items():
@@ -112,11 +112,16 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
     yield from _worst_first(cases)
 
 
+def _exact(results: list[Result], kind: str) -> list[Result]:
+    """Those of a kind that may be its fastest: not in 8 bits, and not our own adapter, which is timed like a rival."""
+    return [x for x in results if x.kind == kind and not x.error_is_rms and not x.name.startswith("adapter.")]
+
+
 def _worst_first(cases: list[list[Result]]) -> Iterator[RenderableType]:
-    """Where there are several rivals, each workload's fastest stage over its fastest rival. Neither is an 8-bit one."""
+    """Where there are several rivals, each workload's fastest stage over its fastest rival."""
     pairs = []
     for results in cases if len(cases) > 1 else ():
-        ours, theirs = ([x for x in results if x.kind == kind and not x.error_is_rms] for kind in ("stage", "rival"))
+        ours, theirs = _exact(results, "stage"), _exact(results, "rival")
         timed = [[x for x in side if not x.skipped] for side in (ours, theirs)]
         if len(theirs) > 1 and all(timed):
             pairs.append([min(side, key=lambda result: result.seconds) for side in timed])
