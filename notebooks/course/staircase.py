@@ -10,8 +10,8 @@ from course.excerpts import KERNELS
 
 FILES = {
     "mma.sync": "1_mma_sync.cu",
-    "ldmatrix": "2_ldmatrix.cu",
-    "swizzle": "3_swizzle.cu",
+    "swizzle": "2_swizzle.cu",
+    "ldmatrix": "3_ldmatrix.cu",
     "pipeline": "4_pipeline.cu",
     "wgmma": "5_wgmma.cu",
     "TMA": "6_tma.cu",

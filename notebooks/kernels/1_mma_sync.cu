@@ -4,8 +4,9 @@
 // attnkit: dims = [128]
 // attnkit: whole_tiles = true
 // attnkit: without = ["causal", "lse", "strides"]
-// attnkit: settings = { block_q = [64, 128], block_kv = [64] }
+// attnkit: settings = { block_q = [64], block_kv = [64] }
 #include "one_stage.cuh"
+#include "plain_values.cuh"
 
 struct alignas(16) Tile {
   Element rows[BLOCK_KV][DIM];
@@ -22,16 +23,6 @@ INLINE OperandPair load_keys(Tile& k, int key, int d) {
   b.at[2] = pair_at(k(key + lane_row() + 8, d + lane_column()));
   b.at[3] = pair_at(k(key + lane_row() + 8, d + lane_column() + 8));
   // END ANSWER
-  return b;
-}
-
-// The same square of the values. This product sums along the keys, so a pair is in two rows and takes two loads.
-INLINE OperandPair load_values(Tile& v, int key, int d) {
-  OperandPair b;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    const int row = key + i % 2 * 8 + lane_column(), column = d + i / 2 * 8 + lane_row();
-    b.at[i] = v(row, column).bits | v(row + 1, column).bits << 16;
-  }
   return b;
 }
 

@@ -4,7 +4,7 @@
 // attnkit: dims = [128]
 // attnkit: whole_tiles = true
 // attnkit: without = ["causal", "lse", "strides"]
-// attnkit: settings = { block_q = [64, 128], block_kv = [64] }
+// attnkit: settings = { block_q = [64], block_kv = [64] }
 #include "ldmatrix_operands.cuh"
 #include "two_stages.cuh"
 

@@ -24,7 +24,8 @@ extern "C" __global__ __launch_bounds__(THREADS, 1) void forward(
     const PingPong turns = {1 + consumer, 2 - consumer};
     if (consumer == 1) turns.pass_turn();
     // END ANSWER
-    consume(pipeline, n, p, my_queries(p), warp, turns);
+    const Assignment mine = my_queries(p);
+    consume(pipeline, n, p, load_queries(p, mine, warp), turns).store(p, mine, warp);
     if (consumer == 0) turns.wait_for_turn();  // takes up the last pass, which would be left at the barrier
   }
 }

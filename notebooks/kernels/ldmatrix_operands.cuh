@@ -1,4 +1,4 @@
-// The loads of step 2, for the steps after it.
+// The loads of step 3, for step 4.
 #pragma once
 #include "ptx/mma.cuh"
 #include "warp_products.cuh"

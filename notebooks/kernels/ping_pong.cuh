@@ -2,10 +2,15 @@
 #pragma once
 #include "pipeline.cuh"
 
+// The producer's wait of step 7.
+INLINE void wait_until_empty(Pipeline& pipeline, u32 n) {
+  if (n >= STAGES) ptx::mbarrier_wait(pipeline.empty[n % STAGES], (n / STAGES - 1) % 2);
+}
+
 INLINE void produce(Pipeline& pipeline, u32& n, const Params& p, const Assignment& mine, const TensorMap& k_map,
                     const TensorMap& v_map) {
   for (int first = 0; first < p.kv_len; first += BLOCK_KV, ++n) {
-    if (n >= STAGES) ptx::mbarrier_wait(pipeline.empty[n % STAGES], (n / STAGES - 1) % 2);
+    wait_until_empty(pipeline, n);
     pipeline.start_loading(n, k_map, v_map, mine, first);
   }
 }
@@ -19,8 +24,7 @@ struct PingPong {
 };
 
 // In its turn a consumer starts two products: the previous tile's weights * v, and this tile's scores.
-INLINE void consume(Pipeline& pipeline, u32& n, const Params& p, const Assignment& mine, int warp, PingPong turns) {
-  const Operands<DIM> queries = load_queries(p, mine, warp);
+INLINE WarpResult consume(Pipeline& pipeline, u32& n, const Params& p, const Operands<DIM>& queries, PingPong turns) {
   WarpResult result;
   Accumulators<BLOCK_KV> scores;
   pipeline.wait_until_full(n);
@@ -42,5 +46,5 @@ INLINE void consume(Pipeline& pipeline, u32& n, const Params& p, const Assignmen
   start_values(result.out, weights, pipeline.stage(n).v);
   wait_for_products(result.out, weights);
   pipeline.release(n++);
-  result.store(p, mine, warp);
+  return result;
 }

@@ -1,4 +1,4 @@
-// Two stages of keys and values, which cp.async fills. `SharedTile` is the library's, with the swizzle of step 3.
+// Two stages of keys and values, which cp.async fills.
 #pragma once
 #include "accumulators.cuh"
 #include "common/shared_tile.cuh"

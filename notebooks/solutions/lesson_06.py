@@ -3,6 +3,6 @@
 from course import answer
 
 LOAD_KEYS = answer("1_mma_sync.cu")
-LDMATRIX = answer("2_ldmatrix.cu")
-SWIZZLE = answer("3_swizzle.cu")
+SWIZZLE = answer("2_swizzle.cu")
+LDMATRIX = answer("3_ldmatrix.cu")
 PIPELINE = answer("4_pipeline.cu")

@@ -12,7 +12,7 @@ from attnkit import lab
 
 pytestmark = [pytest.mark.slow, needs_nvrtc]
 STEPS = sorted(path.name for path in (FOLDER / "kernels").glob("[0-9]_*.cu"))
-NAMES = ["LOAD_KEYS", "LDMATRIX", "SWIZZLE", "PIPELINE", "SCORES", "TMA_LOADS", "WAIT_UNTIL_EMPTY", "TURNS", "MY_TILES"]
+NAMES = ["LOAD_KEYS", "SWIZZLE", "LDMATRIX", "PIPELINE", "SCORES", "TMA_LOADS", "WAIT_UNTIL_EMPTY", "TURNS", "MY_TILES"]
 
 
 def marks_for(step, old, new):
@@ -28,12 +28,12 @@ def marks_for(step, old, new):
     [
         (1, "key + lane_row() + 8", "key + lane_row()", "result is wrong"),
         (1, "pair_at(", "pair(", "does not compile"),
-        (2, "square / 2 * 8 + row, d + square % 2", "square % 2 * 8 + row, d + square / 2", "result is wrong"),
-        (3, "group ^ (row % 8)", "group == 0 ? row % 8 : group == row % 8 ? 0 : group", "bank conflicts"),
-        (3, "group ^ (row % 8)", "group ^ (row % 4)", "bank conflicts"),
-        (3, "group ^ (row % 8)", "(group + row) % 8", "race"),
-        (3, "group ^ (row % 8)", "row % 8", "race"),
-        (3, "group ^ (row % 8)", "group + row % 8", "race|outside|bounds"),
+        (2, "group ^ (row % 8)", "group == 0 ? row % 8 : group == row % 8 ? 0 : group", "bank conflicts"),
+        (2, "group ^ (row % 8)", "group ^ (row % 4)", "bank conflicts"),
+        (2, "group ^ (row % 8)", "(group + row) % 8", "race"),
+        (2, "group ^ (row % 8)", "row % 8", "race"),
+        (2, "group ^ (row % 8)", "group + row % 8", "race|outside|bounds"),
+        (3, "square / 2 * 8 + row, d + square % 2", "square % 2 * 8 + row, d + square / 2", "result is wrong"),
         (4, "ptx::cp_async_wait_all();\n__syncthreads();", "__syncthreads();\nptx::cp_async_wait_all();", "race"),
         (4, "__syncthreads();", "", "race"),
         (4, "__syncthreads();", "__syncthreads(); __syncthreads();", "barriers"),
@@ -62,7 +62,7 @@ def test_a_wrong_answer_fails(step, old, new, reason):
 @pytest.mark.parametrize(
     ("step", "old", "new"),
     [
-        (3, "group ^ (row % 8)", "(group + row) % 16"),
+        (2, "group ^ (row % 8)", "(group + row) % 16"),
         (7, "if (n >= STAGES)", "if (n / STAGES)"),
         (8, "{1 + consumer, 2 - consumer}", "{6 - consumer, 5 + consumer}"),
     ],

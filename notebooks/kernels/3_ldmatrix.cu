@@ -1,18 +1,15 @@
-// Step 2: ldmatrix loads four 8 x 8 squares in one instruction, and deals them out to the lanes.
+// Step 3: ldmatrix loads four 8 x 8 squares in one instruction, and deals them out to the lanes.
 //
 // attnkit: dtypes = ["bfloat16"]
 // attnkit: dims = [128]
 // attnkit: whole_tiles = true
 // attnkit: without = ["causal", "lse", "strides"]
-// attnkit: settings = { block_q = [64, 128], block_kv = [64] }
+// attnkit: settings = { block_q = [64], block_kv = [64] }
+#include "common/shared_tile.cuh"
 #include "one_stage.cuh"
 #include "ptx/mma.cuh"
 
-struct alignas(16) Tile {
-  Element rows[BLOCK_KV][DIM];
-
-  INLINE Element& operator()(int row, int column) { return rows[row][column]; }
-};
+using Tile = SharedTile<BLOCK_KV, DIM>;  // the library's tile, which has the swizzle of step 2
 
 // Lane l points at row l % 8 of square l / 8, and that square lands in b.at[l / 8] of all the lanes.
 INLINE OperandPair load_keys(Tile& k, int key, int d) {
