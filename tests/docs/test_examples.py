@@ -9,8 +9,6 @@ import pytest
 from support.params import both_devices, needs_nvrtc
 from support.processes import run_python
 
-from attnkit import lab
-
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
@@ -111,11 +109,6 @@ def test_the_statistics_page():
         names := {},
     )
     assert names["stats"].key_mass.sum() == pytest.approx(8 * 32)
-
-
-def test_the_readmes_table_is_that_of_the_saved_results():
-    table = runpy.run_path(str(ROOT / "scripts" / "readme.py"))["table"](lab.load(ROOT / "docs" / "ladder.json"))
-    assert table in (ROOT / "README.md").read_text("utf-8")
 
 
 @pytest.mark.usefixtures("tuning_file", "short_rounds")

@@ -84,7 +84,7 @@ def test_only_cuda_can_be_counted():
 
 
 def test_the_rooflines_peaks_are_the_saved_ones():
-    results = json.loads((Path(__file__).parents[2] / "docs/ladder.json").read_text())["results"]
+    results = json.loads((Path(__file__).parents[1] / "fixtures/h100_ladder.json").read_text())["results"]
     roofs = [each["roof"] for each in results if each["device"] == "gpu" and each["kind"] == "stage" and each["roof"]]
     saved = {roof["unit"]: roof["flops_per_second"] for roof in roofs}
     for unit in ("float32 cores", "mma.sync", "wgmma"):

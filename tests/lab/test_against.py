@@ -169,7 +169,9 @@ def test_a_run_of_format_1_matches_no_other(options):
 
 
 @pytest.mark.parametrize(
-    "path", [SAVED, ROOT / "docs" / "ladder.json", *sorted(ROOT.glob("notebooks/runs/*.json"))], ids=lambda x: x.name
+    "path",
+    [SAVED, SAVED.with_name("h100_ladder.json"), *sorted(ROOT.glob("notebooks/runs/*.json"))],
+    ids=lambda x: x.name,
 )
 def test_a_saved_run_opens_whole(path):
     (run := lab.load(path)).save("again.json")
