@@ -92,6 +92,17 @@ def _race(warp: Warp, access: str, earlier: Stamp, verb: str) -> KernelError:
     return error(warp, title, access, f"and an earlier {verb} there, by {who} {place(warp, earlier.pc)}", advice)
 
 
+def missing_proxy_fence(warp: Warp, read: Stamp) -> KernelError:
+    reader = warp.cluster.warps[read.agent]
+    return error(
+        warp,
+        "a TMA load that may overtake an earlier read",
+        f"a load by {threads((warp, warp.active))} {place(warp, warp.pc)}",
+        f"overwrites what was read by {_who(reader, read)} {place(warp, read.pc)}",
+        "A barrier is not enough. It needs a fence.proxy.async too, after the read and before the load.",
+    )
+
+
 def _describe(warp: Warp, address: int) -> str:
     launch = warp.launch
     if 0 <= address - LOCAL_WINDOW < 2**32 or -(2**32) < address - LOCAL_WINDOW < 0:

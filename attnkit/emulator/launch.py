@@ -78,6 +78,11 @@ class Launch:
             self._reads[...] = 0
         self._is_clear = False
 
+    def last_reads(self, rank: int, start: int, end: int) -> np.ndarray:
+        """For each warp, the stamp of its threads' latest read of those bytes of a block's shared memory."""
+        first = rank * self._blank.size
+        return self._reads[: self.warps, first + start // self._granule : first + ceil_div(end, self._granule)].max(1)
+
     def global_bytes(self, address: int) -> np.ndarray:
         """The bytes from an address to the end of its allocation. There are none if it is in none."""
         index = int(np.searchsorted(self._ranges[:, 0], address, "right")) - 2

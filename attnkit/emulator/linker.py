@@ -27,7 +27,8 @@ from attnkit.utils.sizes import round_up
 SHARED_GAP = 1024
 # These need nothing done, since every access takes effect at once and kernels run one after another.
 _NO_EFFECT = re.compile(
-    r"fence\.|membar\.|wgmma\.fence|setmaxnreg\.|griddepcontrol\.|createpolicy\.|nanosleep|(cp\.async\.bulk\.)?prefetch"
+    r"fence\.(?!proxy\.async(?!\.global))|membar\.|wgmma\.fence|setmaxnreg\.|griddepcontrol\.|createpolicy\.|nanosleep"
+    r"|(cp\.async\.bulk\.)?prefetch"
 )
 _WRITES_SHARED = re.compile(r"(st|atom|red)\.(?!.*(global|local|param))")
 _NUMBER = re.compile(r"[-\d]|WARP_SZ")

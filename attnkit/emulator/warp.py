@@ -67,7 +67,9 @@ class Warp:
         self.rank, self.in_block = divmod(number, launch.block_warps)
         self.all_lanes = 2 ** min(LANES, launch.threads - LANES * self.in_block) - 1
         self.local = np.full(LANES * launch.kernel.local_size, 0xFF, np.uint8)
-        self.seen = np.zeros(launch.agents, np.int64)
+        self.seen = np.zeros(launch.agents + launch.warps, np.int64)
+        # For each warp, the clock up to which a proxy fence has followed its accesses. Barriers pass this on too.
+        self.fenced = self.seen[launch.agents :]
         arrays = {"registers": registers, "local": self.local, "seen": self.seen}
         self.state = state.Warp(
             grid=launch.address, rank=self.rank, agent=number, **{name: x.ctypes.data for name, x in arrays.items()}

@@ -79,11 +79,21 @@ def _load_bytes(warp: Warp, step: Linked) -> None:
         _deliver(warp, rank, np.arange(start, start + size, PIECE), data, signal)
 
 
+@instruction(r"fence\.proxy\.async(\.shared::(cta|cluster))?")
+def _fence_shared_memory(warp: Warp, _: Linked) -> None:
+    """TMA takes another path than ordinary loads, and a barrier alone does not keep it from overtaking them."""
+    warp.fenced[:] = warp.seen[: warp.fenced.size]
+    warp.fenced[warp.number] += 1  # its own accesses since its last barrier
+
+
 def _deliver(warp: Warp, rank: int, offsets: np.ndarray, data: np.ndarray, signal: int) -> None:
     """Writes bytes to the pieces at those offsets, and counts them towards the mbarrier at `signal`."""
     mbarrier = mbarriers.find(warp, rank, signal)
     stamp = Stamp(mbarrier.agent, SEVERAL_LANES, warp.pc, mbarrier.phase + 1).packed()
     shared.check(warp, rank, offsets, WRITES, stamp)
+    reads = warp.launch.last_reads(rank, int(offsets.min()), int(offsets.max()) + PIECE)
+    if (unfenced := reads[Stamp.unpack(reads).clock > warp.fenced]).size:
+        raise faults.missing_proxy_fence(warp, Stamp.unpack(int(unfenced[0])))
     shared.pieces(warp, rank)[offsets // PIECE] = data.view(np.uint16).reshape(offsets.size, -1)
     mbarrier.update(0, -data.size)
 

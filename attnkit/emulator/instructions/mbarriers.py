@@ -65,7 +65,7 @@ def _initialise(warp: Warp, step: Linked) -> None:
         shared.check(warp, place[0], np.array([place[1]]), READS | MAY_BE_UNINITIALISED, warp.stamp(), 8)
         if len(mbarriers) == MAX_MBARRIERS:
             raise faults.unsupported(warp, f" for more than {MAX_MBARRIERS} mbarriers")
-        mbarriers[place] = Mbarrier(counts[0], 4 * launch.warps + len(mbarriers), launch.agents)
+        mbarriers[place] = Mbarrier(counts[0], 4 * launch.warps + len(mbarriers), warp.seen.size)
 
 
 @instruction(rf"mbarrier\.arrive(\.expect_tx)?{_QUALIFIERS}")
