@@ -8,6 +8,7 @@
 // swizzle. What lies outside the array reads as 0.
 #pragma once
 #include "attnkit.cuh"
+#include "ptx/sync.cuh"
 #include "ptx/tma.cuh"
 
 using ptx::TensorMap;

@@ -15,6 +15,7 @@ static_assert(BLOCK_Q == BLOCK_KV);
 
 INLINE void send_queries(Pipeline& pipeline, u32 n, const Assignment& mine, const TensorMap& q_map) {
   wait_until_empty(pipeline, n);
+  ptx::fence_proxy_async();
   ptx::Mbarrier& full = pipeline.full[n % STAGES];
   ptx::mbarrier_arrive_expect_tx(full, sizeof(Tile));
   UNROLL for (int column = 0; column < DIM; column += 64)

@@ -24,6 +24,7 @@ struct Pipeline {
   // For the producer: the loads of step 6.
   INLINE void start_loading(u32 n, const TensorMap& k_map, const TensorMap& v_map, const Assignment& mine, int first) {
     const u32 s = n % STAGES;
+    ptx::fence_proxy_async();  // step 9 reads a stage with ordinary loads, and TMA must not overtake those
     ptx::mbarrier_arrive_expect_tx(full[s], sizeof(Stage));
     UNROLL for (int column = 0; column < DIM; column += 64) {
       ptx::tma_load(&stages[s].k(0, column), k_map, column, first, mine.kv_head, mine.batch, full[s]);

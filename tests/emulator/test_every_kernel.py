@@ -384,3 +384,19 @@ def test_the_draft(in_empty_folder):
 def test_no_file_is_left_out():
     files = {name for name in cuda_compiler.package_sources() if name.endswith(".cu")}
     assert _claimed == files - NOT_EMULATED - {"draft.cu"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "dim", "check"),
+    [
+        ("gpu.fp8", 64, assert_accurate),
+        ("gpu.hopper", 64, assert_accurate),
+        ("gpu.hopper", 512, assert_accurate),
+        ("gpu.hopper", 64, lambda stage, *inputs: assert_accurate_jvp(stage, inputs)),
+        ("gpu.hopper", 64, assert_accurate_gradients),
+    ],
+)
+def test_a_pipeline_is_safe_when_its_stages_are_used_again(name, dim, check):
+    with running()():
+        check(attnkit.stage(name), *Shape(1, 1, 1, 400, 900, dim, dim).random_inputs(F16))

@@ -174,6 +174,7 @@ def test_too_much_shared_memory_for_the_card():
         ("gpu.tiled", "__syncthreads();  // the tiles may be overwritten", "", "a race on shared memory"),
         ("gpu.mma", "ptx::cp_async_wait_all();", "", "asynchronous copy that was not waited for.*cp.async"),
         ("gpu.hopper", "    wait_for<Loader>(k);\n", "", "asynchronous copy that was not waited for.*TMA load"),
+        ("gpu.fp8", "ptx::fence_proxy_async();  // keeps", "//", "may overtake an earlier read.*times_scales_of"),
     ],
 )
 def test_a_fault_in_a_copy_of_a_rung(rung, old, new, message):

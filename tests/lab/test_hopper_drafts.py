@@ -23,6 +23,7 @@ extern "C" __global__ __launch_bounds__(1) void forward(const Params p, const __
   ptx::mbarrier_init(full, 1);
   for (u32 tile = blockIdx.x, n = 0; tile < p.batch * p.heads * (p.q_len / BLOCK_Q); tile += gridDim.x, ++n) {
     const Assignment a = my_queries(p, tile);
+    ptx::fence_proxy_async();
     ptx::mbarrier_arrive_expect_tx(full, sizeof(s.q) + sizeof(s.k) + sizeof(s.v));
     ptx::tma_load(s.q, q_map, 0, a.first, a.head, a.batch, full);
     ptx::tma_load(s.k, k_map, 0, a.first, a.kv_head, a.batch, full);

@@ -39,6 +39,8 @@ NEEDS_SHARED_MEMORY(Shared)
 template <class Stage, int Stages> INLINE void load(Pipeline<Stage, Stages>& pipeline, const Stage& source) {
   pipeline.write([&](Stage& stage, ptx::Mbarrier& full) {
     if (!ptx::elect_sync()) return;
+    // The consumers read a stage's scales with ordinary loads, which may still be queued when they release it.
+    ptx::fence_proxy_async();  // keeps the copy from overtaking those
     ptx::mbarrier_arrive_expect_tx(full, sizeof(Stage));
     ptx::cp_async_bulk(&stage, &source, sizeof(Stage), full);
   });

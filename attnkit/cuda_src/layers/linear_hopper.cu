@@ -70,7 +70,7 @@ INLINE void produce(Shared& shared, const Sizes& sizes, const ptx::TensorMap& x,
 
 // Applies the activation to a warp's rows of one slab, and stores them through shared memory. TMA clips the edges.
 INLINE void store_slab(const PackedFragment<BLOCK_COLUMNS>& finished, int slab, Corner corner, Slab& outgoing,
-                        const ptx::TensorMap& out) {
+                       const ptx::TensorMap& out) {
   u32 pairs[SLAB_COLUMNS / 4];
   UNROLL for (int i = 0; i < SLAB_COLUMNS / 4; ++i) {
     // Each 8 columns of the product are two registers, one for each of the thread's rows.
