@@ -77,7 +77,7 @@ def markdown(headings: list[str], rows: list[list[str]], note: str, text_columns
     rule = "|" + "---|" * text_columns + "--:|" * (len(headings) - text_columns)
     head, *body = (f"| {' | '.join(cells)} |" for cells in (headings, *rows))
     if any("†" in line for line in body):
-        note += f" † Noisy: the median round was over {_NOISY - 1:.0%} slower than the fastest."
+        note += f" † Noisy: it rests on a timing whose median round was over {_NOISY - 1:.0%} slower than its fastest."
     return "\n".join([head, rule, *body, "", note])
 
 
@@ -138,7 +138,7 @@ class Contest(NamedTuple):
         return [
             self.work,
             self.rival,
-            _ratio(statistics.geometric_mean(ratios)),
+            _ratio(statistics.geometric_mean(ratios)) + _noise_mark(*(result for pair in pairs for result in pair)),
             _ratio(min(ratios)) + _noise_mark(*worst),
         ]
 

@@ -13,7 +13,8 @@ from attnkit.utils import display
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# As measured on an NVIDIA H100 80GB HBM3, and saved in docs/ladder.json. The last two peaks are NVIDIA's figures.
+# As measured on an NVIDIA H100 80GB HBM3, and saved in tests/fixtures/h100_ladder.json.
+# The last two peaks are NVIDIA's figures.
 H100_FLOPS_PER_SECOND = {
     "float32 cores": 65.26e12,
     "mma.sync": 628.5e12,
