@@ -30,6 +30,7 @@ nb_execution_timeout = 600  # seconds for one cell, which may download a model
 nb_execution_show_tb = True
 nb_code_prompt_show, nb_code_prompt_hide = "Show the cell that makes this", "Hide the cell"
 nb_merge_streams = True
+nb_render_markdown_format = "myst"  # so that a table in a cell's output is drawn
 nb_output_stderr = "remove"  # the progress bars of downloads
 
 default_role = "code"

@@ -43,7 +43,8 @@ class Sizes(NamedTuple):
     scale: float | None = None  # of the scores
 
     def __str__(self) -> str:
-        heads = f"heads {self.heads}" + (f" on {self.kv_heads}" if self.kv_heads != self.heads else "")
+        heads = "1 head" if self.heads == 1 else f"{self.heads} heads"
+        heads += f" that share {self.kv_heads} of keys" if self.kv_heads != self.heads else ""
         options = ["causal"] * self.causal + [f"scale {self.scale}"] * (self.scale is not None)
         return ", ".join([f"{self.q_len} queries", f"{self.kv_len} keys", heads, *options])
 
