@@ -31,8 +31,7 @@ def last_stage(case: Case) -> Result:
 
 
 def fastest_rival(case: Case) -> Result | None:
-    """The adapters are saved as rivals, but are our own code called through PyTorch."""
-    rivals = [result for result in case if result.kind == "rival" and not result.name.startswith("adapter.")]
+    rivals = [result for result in case if result.kind == "rival" and not names.is_adapter(result)]
     return min(rivals, key=lambda result: result.seconds, default=None)
 
 

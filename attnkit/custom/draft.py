@@ -72,7 +72,9 @@ class _Forward(flash.Forward):
 
     def grid(self, functions: list[Function], gpu: Gpu, problem: Problem) -> int:
         tiles, persistent = super().grid(functions, gpu, problem), self.stage.declared.persistent
-        return min(tiles, gpu.multiprocessors if persistent is True else persistent or tiles)
+        if not persistent:
+            return tiles
+        return min(tiles, gpu.multiprocessors if persistent is True else persistent)
 
     def launch(self, functions: list[Function], grid: int, arguments: Arguments, backward: Any) -> None:
         forward, maps = functions[0], {}

@@ -38,6 +38,11 @@ def is_rung(result: Result) -> bool:
     return _without_settings(result) in registry.LADDER
 
 
+def is_adapter(result: Result) -> bool:
+    """Whether it is our own code called through PyTorch, which is timed and saved as a rival."""
+    return result.name.startswith("adapter.")
+
+
 def stores_scores(result: Result) -> bool:
     """Whether it is known to write out the whole matrix of scores, as a fused kernel does not."""
     return _without_settings(result) in _STORE_SCORES

@@ -224,10 +224,9 @@ class Result:
             return None
         if self.roof.overhead_seconds >= _OVERHEAD_SHARE[self.device] * self.seconds:
             return "launch"
-        compute_seconds = self.flops / self.roof.flops_per_second
-        if max(self.roof.memory_seconds, compute_seconds) < _NEAR_CEILING * self.seconds:
+        if (share := self.share_of_ceiling) is not None and share < _NEAR_CEILING:
             return "neither"
-        return "memory" if self.roof.memory_seconds > compute_seconds else "compute"
+        return "memory" if self.roof.memory_seconds > self.flops / self.roof.flops_per_second else "compute"
 
     @property
     def share_of_ceiling(self) -> float | None:

@@ -113,8 +113,8 @@ def against_rivals(cases: list[list[Result]]) -> Iterator[RenderableType]:
 
 
 def _exact(results: list[Result], kind: str) -> list[Result]:
-    """Those of a kind that may be its fastest: not in 8 bits, and not our own adapter, which is timed like a rival."""
-    return [x for x in results if x.kind == kind and not x.error_is_rms and not x.name.startswith("adapter.")]
+    """Those of a kind that may be its fastest: not in 8 bits, and not our own adapter."""
+    return [x for x in results if x.kind == kind and not x.error_is_rms and not names.is_adapter(x)]
 
 
 def _worst_first(cases: list[list[Result]]) -> Iterator[RenderableType]:
