@@ -13,7 +13,7 @@ from attnkit.utils.errors import UnsupportedError
 Call = Callable[..., Any]  # gives the result, or the three gradients
 Round = Callable[[Call, str, float], float]  # (call, device, estimated seconds) to measured seconds
 
-_REST = 0.03  # seconds. It lets a GPU's power recover, and the last implementation's threads stop spinning
+_REST = 0.03  # seconds
 _GPU_LAUNCHES = 8
 _PEAK_ROUNDS = 4
 _ROUND_SECONDS = {"cpu": 0.05, "gpu": 0.25}
@@ -59,10 +59,15 @@ def seconds_per_call(call: Call, device: str, count: int = 1, untimed: int = 0) 
     return watch.seconds / count
 
 
+def rest() -> None:
+    """Lets a GPU's power recover, and the last implementation's threads stop spinning."""
+    time.sleep(_REST)
+
+
 def one_round(call: Call, device: str, estimate: float) -> float:
     """Seconds per call, after a rest: over 8 calls on the GPU and 50 ms of them on the CPU, or fewer slow ones."""
     count = max(1, round(_ROUND_SECONDS[device] / estimate))
-    time.sleep(_REST)
+    rest()
     untimed = 1 if count > 1 else 0  # that call wakes the threads, or fills the GPU's queue
     return seconds_per_call(call, device, min(count, _GPU_LAUNCHES) if device == "gpu" else count, untimed)
 

@@ -94,6 +94,7 @@ def _time_kernels(call: meters.Call, count: int) -> tuple[list[launch.Launch], l
 
     for _ in range(count):
         rounds.append([])
+        meters.rest()
         gpu_peaks.hold()
         with launch.watching(timed):
             call()
