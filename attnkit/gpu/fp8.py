@@ -36,8 +36,9 @@ class Tiles(NamedTuple):
 
     def block_bytes(self) -> tuple[int, int, int]:
         """The sizes of a QueryBlock, a KeyBlock and a ValueBlock."""
+        keys = self.block_kv * (self.dim + 4) + 16
         values = (self.v_dim + _SUM_ROWS) * self.block_kv + 4
-        return _QUERY_ROWS * (self.dim + 8), self.block_kv * (self.dim + 4), round_up(values, 128)
+        return _QUERY_ROWS * (self.dim + 8), round_up(keys, 128), round_up(values, 128)
 
 
 class _Grid(NamedTuple):
@@ -62,7 +63,7 @@ class Forward(GpuKernel):
         block_q, block_kv = 128, 64 if has_large_bias or "score" in expressions.long_hooks(problem.variant) else 128
         # A long block spreads the cost of its maximum and its flush. With `deterministic`, padding may not choose it.
         if problem.has_plain_main_loop and max(dim, v_dim) <= 128 and not problem.deterministic:
-            block_q, block_kv = (192, 128 if problem.causal else 160) if max(dim, v_dim) <= 64 else (128, 192)
+            block_q, block_kv = 192 if max(dim, v_dim) <= 64 else 128, 192
         slice_columns = v_dim if v_dim <= _MAX_SLICE_COLUMNS else v_dim // 2
         return Tiles(dim, v_dim, block_q, tiling.fitted(problem, block_kv, of_keys=True), slice_columns)
 
@@ -86,6 +87,7 @@ class Forward(GpuKernel):
             dim=tiles.dim,
             v_dim=tiles.v_dim,
             block_kv=tiles.block_kv,
+            shares_scales=not (problem.variant and problem.variant.hooks.score),  # a score function scales each anyway
             threads=_QUANTIZING_THREADS,
             copy_bytes=alignment.inputs,
         )

@@ -174,12 +174,12 @@ def test_too_much_shared_memory_for_the_card():
         ("gpu.tiled", "__syncthreads();  // the tiles may be overwritten", "", "a race on shared memory"),
         ("gpu.mma", "ptx::cp_async_wait_all();", "", "asynchronous copy that was not waited for.*cp.async"),
         ("gpu.hopper", "    wait_for<Loader>(k);\n", "", "asynchronous copy that was not waited for.*TMA load"),
-        ("gpu.fp8", "ptx::fence_proxy_async();  // keeps", "//", "may overtake an earlier read.*times_scales_of"),
+        ("gpu.fp8", "ptx::fence_proxy_async();  // keeps", "//", "may overtake an earlier read.*scales"),
     ],
 )
 def test_a_fault_in_a_copy_of_a_rung(rung, old, new, message):
     mine = lab.copy(rung, "mine.cu")
     edit(Path("mine.cu"), old, new)
     with lab.emulator(), pytest.raises(KernelError, match=re.compile(message, re.DOTALL)) as caught:
-        attnkit.attention(*Shape(1, 1, 1, 128, 700, 64, 64).random_inputs(F16), stage=mine)
+        attnkit.attention(*Shape(1, 1, 1, 128, 900, 64, 64).random_inputs(F16), stage=mine)
     assert re.search(r"by thread.* at .*mine\.cu:\d+", str(caught.value))

@@ -114,7 +114,7 @@ def test_outliers(hopper):
 def test_small_weights_survive_beside_a_sink(hopper):
     """The result comes from keys whose weights are 2^-20 of the largest, which e4m3 alone could not hold."""
     q, k, v = SHAPE.random_inputs(BF16)
-    q[..., 0], k[..., 0], k[:, :, 0, 0], v[:, :, :160] = 8, 0, 14, 0  # all of the sink's block
+    q[..., 0], k[..., 0], k[:, :, 0, 0], v[:, :, :192] = 8, 0, 14, 0  # all of the sink's block
     out, _ = run(FP8, q, k, v)
     truth = attnkit.reference.attention(q, k, v)
     assert np.median(np.linalg.norm(out - truth, axis=-1) / np.linalg.norm(truth, axis=-1)) < 0.15
@@ -160,6 +160,34 @@ def test_a_huge_hidden_key_costs_the_others_nothing(hopper):
     expected = expect(FP8, q, k, v, mask=keep)
     k[:, :, ~keep] = 1e20
     assert_meets(expected, run(FP8, q, k, v, mask=keep))
+
+
+@pytest.mark.parametrize("size", [2.5, 30])
+def test_hidden_keys_that_are_larger_than_the_rest(hopper, size):
+    """The smaller size is about the most that still shares a scale. Large scores magnify what that costs."""
+    q, k, v = SHAPE.random_inputs(F32)
+    keep = np.arange(SHAPE.kv_len) % 64 >= 8
+    k[:, :, ~keep] *= size
+    assert error_of(*(x.astype(BF16) for x in (4 * q, k, v)), mask=keep) < 0.05
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_blocks_with_and_without_common_scales(hopper, dim, causal):
+    """Each lane's keys have a size of their own, and one large key spoils the common scale of one lane in one block."""
+    q, k, v = Shape(1, 1, 1, 130, 1000, dim, dim).random_inputs(F32)
+    k *= np.resize(np.repeat([0.5, 1, 1.5, 2], 2), (1000, 1))
+    k[:, :, 402] *= 20
+    assert error_of(*(x.astype(BF16) for x in (q, k, v)), causal=causal) < 0.04
+
+
+def test_a_common_scale_with_scores_too_large_for_the_offset(hopper):
+    """Each query's weight is all on one key, whose score is about a million."""
+    _, k, v = Shape(1, 1, 1, 130, 960, 64, 64).random_inputs(BF16)
+    k = (k / np.linalg.norm(k.astype(F32), axis=-1, keepdims=True)).astype(BF16)
+    chosen = np.arange(130) * 7
+    out, _ = run(FP8, k[:, :, chosen], k, v, scale=1e6)
+    np.testing.assert_allclose(out.astype(F32), v[:, :, chosen].astype(F32), rtol=0.14, atol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["blocks-of-128", "blocks-of-64", "tokens"])

@@ -3,11 +3,12 @@
 //
 // Removes: half of the products' time and of the loads, and with them the exp that would have been the next limit.
 //   Inputs    fp8/quantize.cu has made q and k int8, and v e4m3, in blocks that load with one copy each.
+//   Scores    They stay integers until a weight is made, unless the block is masked or its keys differ widely in size.
 //   Weights   They are e4m3, and their bits come straight from the scores: see fp8/softmax.cuh.
 //   Sums      Each block's product is added to a float32 result at once: see fp8/products.cuh.
 // The rest is as in 5_hopper.cu: a producer warp, consumer warpgroups and persistent scheduling. But the softmax now
-// takes longer than the products, so the registers go to long blocks of keys, and not to overlapping the two.
-// Next limit: the five instructions that each score still costs, and on short sequences the quantizing.
+// takes about as long as the products, so the registers go to long blocks of keys, and not to overlapping the two.
+// Next limit: the three instructions that each score still costs, and on short sequences the quantizing.
 #include "common/shared_memory.cuh"
 #include "fp8/products.cuh"
 #include "fragments/store.cuh"
@@ -100,14 +101,19 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
     Weights<BLOCK_KV> weights;
 
     // A function of the scores needs their true values. Otherwise the query's scale and shift can wait.
-    auto make_weights = [&](const WarpTile<BLOCK_KV>& warp_tile) {
+    auto weights_from_scores = [&](const WarpTile<BLOCK_KV>& warp_tile) {
       Fragment<BLOCK_KV> scores = dots.times_scales_of(k.current());
       k.release_after_reading();
       if constexpr (Variant::changes_scores)
         scores.each([&](float& s, int r, int) { s = fmaf(s, q_scale[r], shift(r)); });
       warp_tile.apply_variant(scores, 1, p);
-      if constexpr (Variant::changes_scores) softmax.update(weights, scores, {1, 1}, out);
-      else softmax.update(weights, scores, q_scale, out);
+      if constexpr (Variant::changes_scores) softmax.update(weights, scores, 1, {1, 1}, out);
+      else softmax.update(weights, scores, 1, q_scale, out);
+    };
+    // Where the keys have a common scale and nothing is masked, that scale can wait too. Most blocks go this way.
+    auto weights_from_dots = [&](float key_scale) {
+      k.release_after_reading();
+      softmax.update(weights, dots, key_scale, q_scale, out);
     };
     auto add_product = [&](auto product) {
       product.start(weights, v.current());
@@ -122,8 +128,11 @@ INLINE void consume(Shared& shared, const Params& p, int consumer, int warp) {
       const int first_key = block.first + BLOCK_KV;
       block = SKIPS_BLOCKS ? blocks.pop() : Block{first_key, true, first_key + BLOCK_KV >= item.kv_end};
       const WarpTile<BLOCK_KV> warp_tile(p, item, first_query, block);
+      const float key_scale = keys.common_scales[lane_in_quad()];
+      const bool stays_integer = __all_sync(ALL_LANES, warp_tile.is_plain() && key_scale > 0);
       finish_products<0>(dots);
-      make_weights(warp_tile);
+      if (stays_integer) weights_from_dots(key_scale);
+      else weights_from_scores(warp_tile);
 
       v.wait();
       if constexpr (Variant::drops_weights) {  // the sums count the weights that are dropped, too

@@ -22,9 +22,11 @@ struct QueryBlock {
   float shifts[QUERY_BLOCK_ROWS];         // the score against the centre that was subtracted from the keys
 };
 
+// A lane of a quad has the scores of a quarter of the keys. If those keys are of similar size, they share one scale.
 struct KeyBlock {
   ByteTile<BLOCK_KV, DIM> codes;  // int8
   float4 scales[BLOCK_KV / 4];    // in operand order, so that a thread reads four of its own at once
+  float common_scales[QUAD];      // for each lane, or 0 if its keys have different ones
 };
 
 // It is transposed, with the keys in operand order. Its last SUM_ROWS rows are ones, so that the product with the
@@ -39,6 +41,8 @@ struct ValueBlock {
 __host__ __device__ constexpr int operand_position(int key) {
   return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
 }
+
+__host__ __device__ constexpr int lane_of_key(int key) { return key % 8 / 2; }
 
 // The blocks of all heads, in scratch memory. gpu/fp8.py fills it in.
 struct Quantized {

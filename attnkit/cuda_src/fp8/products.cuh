@@ -13,9 +13,7 @@ INLINE ptx::UnswizzledDescriptor describe(const ByteTile<Rows, Depth>& tile, int
 }
 
 // The integer dot products of 64 queries with a block of keys.
-struct Dots {
-  int registers[BLOCK_KV / 2];
-
+struct Dots : Fragment<BLOCK_KV, int> {
   INLINE void start(const QueryBlock& q, const KeyBlock& k) {
     ptx::wgmma_fence();
     UNROLL for (int d = 0; d < DIM; d += WGMMA_DEPTH)

@@ -1,11 +1,12 @@
 // Quantizes q, k and v into the blocks of blocks.cuh, for forward/6_fp8.cu. A thread block makes one of them.
-// Macros: those of the headers.
+// Macros: SHARES_SCALES (whether keys may share a scale), and those of the headers.
 //
 // q and k become int8, with a scale for each row. An error in a score passes through exp, so they need the 7 bits of
 // an integer rather than the 4 of e4m3. But an integer's step is set by the largest number in its row, so two changes
 // first make the rows small and flat. Neither changes a softmax.
 //   Centring  Keys often share a large offset. We subtract a typical key, which only shifts each query's scores.
 //   Rotation  A Hadamard transform spreads an outlier over all the channels, and keeps dot products as they are.
+// Keys of similar size whose scores go to one lane get the same scale, so the softmax can compare those as integers.
 // v becomes e4m3, with a scale for each block, since that is the only 8-bit type that can meet e4m3 weights.
 #include "common/reduce.cuh"
 #include "common/shared_memory.cuh"
@@ -16,6 +17,7 @@
 
 constexpr float INT8_MAX = 127;
 constexpr float TINY = 0x1p-118f;  // the least maximum that is divided by, so that the quotient stays finite
+constexpr float MAX_SIZE_RATIO = 4;  // among keys that share a scale, so the smallest loses at most two bits
 
 // A quad works on a row, and each of its lanes has every fourth vector of 8 channels.
 constexpr int QUADS = THREADS / QUAD, LANE_CHANNELS = DIM / QUAD;
@@ -29,6 +31,7 @@ struct Shared {
     SharedTile<BLOCK_KV, V_DIM> v;
   };
   float centre[DIM];
+  float key_sizes[BLOCK_KV];  // each key's largest number, once it is centred and rotated
 };
 NEEDS_SHARED_MEMORY(Shared)
 
@@ -79,11 +82,15 @@ struct Row {
     }
   }
 
-  // Stores the codes, times `sign`, and gives what one step of them is worth. That is NaN if any number is.
-  template <int Rows> INLINE float quantize(ByteTile<Rows, DIM>& codes, int row, float sign = 1) const {
-    float largest = TINY;
-    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) largest = ptx::max_nan(largest, fabsf(x[i]));
-    largest = reduce_across<QUAD>(largest, ptx::max_nan);
+  // The largest magnitude in the whole row. It is NaN if any number is.
+  INLINE float largest() const {
+    float so_far = TINY;
+    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) so_far = ptx::max_nan(so_far, fabsf(x[i]));
+    return reduce_across<QUAD>(so_far, ptx::max_nan);
+  }
+
+  // Stores the codes, times `sign`, and gives what one step of them is worth. `largest` gets the largest code.
+  template <int Rows> INLINE float quantize(ByteTile<Rows, DIM>& codes, int row, float largest, float sign = 1) const {
     const float f = sign * INT8_MAX * ptx::rcp_approx(largest);
     auto four = [&](int i) { return ptx::cvt_pack_s8(f * x[i], f * x[i + 1], f * x[i + 2], f * x[i + 3]); };
     UNROLL for (int i = 0; i < LANE_CHANNELS; i += 8)
@@ -109,23 +116,47 @@ INLINE void quantize_queries(Shared& shared, const Params& p, const Head& head, 
     UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) shift = fmaf(row.x[i], shared.centre[channel_of(i)], shift);
     shift = sum_across<QUAD>(shift) * scale;
     row.rotate();
-    const float step = row.quantize(block.codes, r, scale < 0 ? -1 : scale > 0);
+    const float step = row.quantize(block.codes, r, row.largest(), scale < 0 ? -1 : scale > 0);
     // The softmax multiplies hidden scores of -inf by this, so it may not be 0.
     const float row_scale = ptx::max_nan(step * (fabsf(scale) / HADAMARD_SIZE), 0x1p-140f);
     if (lane_in_quad() == 0) block.scales[r] = row_scale, block.shifts[r] = shift;
   }
 }
 
+INLINE Row centred_and_rotated_key(Shared& shared, int r) {
+  Row row(shared.k, r);
+  UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) row.x[i] -= shared.centre[channel_of(i)];
+  row.rotate();
+  return row;
+}
+
+// The largest number in all the keys whose scores go to that lane. It is 0 if they differ too much to share a scale.
+INLINE float common_largest(Shared& shared, int lane) {
+  NO_UNROLL for (int top = 0; top < BLOCK_KV; top += QUADS) {
+    const int r = top + threadIdx.x / QUAD;
+    const float size = centred_and_rotated_key(shared, r).largest();
+    if (lane_in_quad() == 0) shared.key_sizes[r] = size;
+  }
+  __syncthreads();
+  float least = shared.key_sizes[2 * lane], most = least;
+  UNROLL for (int c = 1; c < BLOCK_KV / QUAD; ++c) {
+    const float size = shared.key_sizes[c / 2 * 8 + c % 2 + 2 * lane];
+    least = fminf(least, size), most = ptx::max_nan(most, size);
+  }
+  return most / MAX_SIZE_RATIO <= least ? most : 0;
+}
+
 INLINE void quantize_keys(Shared& shared, const Params& p, const Head& head, int first_row, KeyBlock& block) {
   start_loading(shared.k, head.k(p), first_row, head.kv_length(p), p.dim);
   find_centre(shared, p, head);
   finish_loading();
+  const int lane = lane_of_key(threadIdx.x / QUAD);  // the same for all of this quad's keys
+  const float common = SHARES_SCALES ? common_largest(shared, lane) : 0;
+  if (threadIdx.x == 2 * lane * QUAD) block.common_scales[lane] = common * (1 / INT8_MAX);
   NO_UNROLL for (int top = 0; top < BLOCK_KV; top += QUADS) {
     const int r = top + threadIdx.x / QUAD;
-    Row row(shared.k, r);
-    UNROLL for (int i = 0; i < LANE_CHANNELS; ++i) row.x[i] -= shared.centre[channel_of(i)];
-    row.rotate();
-    const float step = row.quantize(block.codes, r);
+    const Row row = centred_and_rotated_key(shared, r);
+    const float step = row.quantize(block.codes, r, ptx::max_nan(common, row.largest()));
     if (lane_in_quad() == 0) reinterpret_cast<float*>(block.scales)[operand_position(r)] = step;
   }
 }

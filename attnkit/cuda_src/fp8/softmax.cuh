@@ -30,15 +30,18 @@ struct BlockSoftmax {
   float row_max[2] = {LOWEST, LOWEST}, row_sum[2] = {0, 0};
   float factor[2];  // what the latest block's weights are to be multiplied by
 
-  // A score is `unit` times its entry in `scores`. `out` is the result so far, which may have to be rescaled.
-  template <int Width, int OutWidth>
-  INLINE void update(Weights<Width>& weights, Fragment<Width>& scores, const float (&unit)[2],
+  // A score is its entry in `scores`, times this lane's `key_scale` and its row's `unit`, which are both positive.
+  // `out` is the result so far, which may have to be rescaled.
+  template <int Width, class T, int OutWidth>
+  INLINE void update(Weights<Width>& weights, Fragment<Width, T>& scores, float key_scale, const float (&unit)[2],
                      Fragment<OutWidth>& out) {
-    float block_max[2] = {}, max_score[2], slope[2], offset[2];
-    scores.each([&](float s, int r, int c) { block_max[r] = c ? ptx::max_nan(block_max[r], s) : s; });
+    T lane_max[2] = {};
+    scores.each([&](T s, int r, int c) { lane_max[r] = c ? larger(lane_max[r], s) : s; });
+    float scaled_max[2], block_max[2], max_score[2], slope[2], offset[2];
     bool is_unusual = false;
     UNROLL for (int r = 0; r < 2; ++r) {
-      block_max[r] = reduce_across<QUAD>(block_max[r], ptx::max_nan);
+      scaled_max[r] = rounded_product(float(lane_max[r]), key_scale);
+      block_max[r] = reduce_across<QUAD>(scaled_max[r], ptx::max_nan);
       // A row that sees no key must stay 0, even if its query is NaN.
       max_score[r] = block_max[r] == minus_infinity() ? block_max[r] : rounded_product(block_max[r], unit[r]);
       slope[r] = unit[r] * CODES_PER_NAT;
@@ -50,18 +53,23 @@ struct BlockSoftmax {
       UNROLL for (int r = 0; r < 2; ++r) {
         const float new_max = fmaxf(row_max[r], max_score[r]);
         correction[r] = ptx::ex2_approx((row_max[r] - new_max) * LOG2_E);
-        row_sum[r] *= correction[r], row_max[r] = new_max, offset[r] = ptx::E4M3_MAX_BITS;
+        row_sum[r] *= correction[r], row_max[r] = new_max;
+        offset[r] = fmaf(scaled_max[r] - block_max[r], slope[r], ptx::E4M3_MAX_BITS);
       }
       out.each([&](float& x, int r, int) { x *= correction[r]; });
-      scores.each([&](float& s, int r, int) { s -= block_max[r]; });
+      scores.each([&](T& s, int r, int) { s -= lane_max[r]; });
     }
 
-    // The conversion clamps small weights to 0. If a whole row is hidden its codes are NaN, which gives 0 too.
+    // The conversion clamps small weights to 0. If a lane's keys are all hidden its codes are NaN, which gives 0 too.
     UNROLL for (int r = 0; r < 2; ++r) {
       factor[r] = ptx::ex2_approx((max_score[r] - row_max[r]) * LOG2_E) * (1 / ptx::E4M3_MAX);
-      auto code = [&](int c) { return fmaf(scores(r, c), slope[r], offset[r]); };
+      auto code = [&](int c) { return fmaf(scores(r, c), key_scale * slope[r], offset[r]); };
       UNROLL for (int c = 0; c < scores.COLUMNS; c += 4)
         weights.four(r, c) = ptx::cvt_pack_u8(code(c), code(c + 1), code(c + 2), code(c + 3));
     }
   }
+
+ private:
+  static INLINE int larger(int a, int b) { return max(a, b); }  // Hopper joins two of these into one instruction
+  static INLINE float larger(float a, float b) { return ptx::max_nan(a, b); }
 };

@@ -13,11 +13,11 @@ INLINE int lane_in_quad() { return threadIdx.x % QUAD; }
 INLINE int fragment_row(int r) { return threadIdx.x % WARP / QUAD + 8 * r; }
 INLINE int fragment_column(int c) { return c / 2 * 8 + c % 2 + 2 * lane_in_quad(); }
 
-template <int Width> struct Fragment {
+template <int Width, class T = float> struct Fragment {
   static constexpr int COLUMNS = Width / QUAD;  // per thread
-  float registers[2 * COLUMNS];
+  T registers[2 * COLUMNS];
 
-  INLINE float& operator()(int r, int c) { return registers[c / 2 * 4 + 2 * r + c % 2]; }
+  INLINE T& operator()(int r, int c) { return registers[c / 2 * 4 + 2 * r + c % 2]; }
 
   // Calls visit(value, r, c) for each element that this thread holds.
   template <class Visit> INLINE void each(Visit visit) {
@@ -25,6 +25,6 @@ template <int Width> struct Fragment {
       UNROLL for (int r = 0; r < 2; ++r) visit((*this)(r, c), r, c);
   }
   INLINE void clear() {
-    each([](float& x, int, int) { x = 0; });
+    each([](T& x, int, int) { x = 0; });
   }
 };

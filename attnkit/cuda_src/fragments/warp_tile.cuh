@@ -52,10 +52,15 @@ template <int Width> struct WarpTile {
       if (!block.all_visible) hide_gathered_keys(scores, *item, first_query, block);
       return;
     }
-    if (const Pair corner = item->pair(first_query, block.first); CAUSAL && corner.kv_pos + Width - 1 > corner.q_pos)
-      scores.each([&](float& s, int r, int c) { s = apply_causal_mask(s, pair(r, c)); });
-    if (const int keys = item->kv_end - block.first; keys < Width)
+    if (crosses_diagonal()) scores.each([&](float& s, int r, int c) { s = apply_causal_mask(s, pair(r, c)); });
+    if (const int keys = keys_left(); keys < Width)
       scores.each([&](float& s, int, int c) { s = fragment_column(c) < keys ? s : minus_infinity(); });
+  }
+
+  // Whether `apply_variant` would leave the dot products as they are.
+  INLINE bool is_plain() const {
+    if (!SCALE_IS_DEFERRED || GATHERS_KEYS) return false;
+    return (!Variant::hides_keys || block.all_visible) && !crosses_diagonal() && keys_left() >= Width;
   }
 
   INLINE void apply_dropout(Fragment<Width>& weights, const Params& p) const {
@@ -72,6 +77,12 @@ template <int Width> struct WarpTile {
   }
 
  private:
+  INLINE int keys_left() const { return item->kv_end - block.first; }
+  INLINE bool crosses_diagonal() const {
+    const Pair corner = item->pair(first_query, block.first);
+    return CAUSAL && corner.kv_pos + Width - 1 > corner.q_pos;
+  }
+
   INLINE void modify_scores(Fragment<Width>& scores, float scale, const Params& p) const {
     auto modified = [&](numpy::Tanh tanh) {
       return [&, tanh](float s, float bias, int r, int c) {
