@@ -1,7 +1,6 @@
 """The files of a model as Hugging Face stores it, whatever its architecture."""
 
 import contextlib
-import glob
 import importlib
 import json
 import os
@@ -43,7 +42,10 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Checkpoint:
-    """A folder. For a model on the Hub, its files are downloaded as they are asked for. Weights show their progress."""
+    """A folder. For a model on the Hub, it is the snapshot of one commit, which is named after that commit.
+
+    Files are downloaded as they are asked for, and by name, since a mirror of the Hub may not list them.
+    """
 
     def __init__(self, source: Source) -> None:
         self.source, self.folder = source, Path(source).expanduser()
@@ -51,12 +53,16 @@ class Checkpoint:
         if self._is_on_hub and (isinstance(source, os.PathLike) or self.folder.exists()):
             raise ValueError(f"{source} is not a folder")
         if self._is_on_hub:
-            self.folder = self._download("config.json", None)
+            with self._hub() as hub:
+                self.folder = Path(hub.hf_hub_download(source, "config.json")).parent
 
     def file(self, name: str) -> Path:
         """The path of that file, which need not exist."""
-        if self._is_on_hub and not (self.folder / name).exists():
-            self._download(glob.escape(name), self.folder.name)
+        if self._is_on_hub:
+            with self._hub() as hub, contextlib.suppress(require("huggingface_hub.errors").EntryNotFoundError):
+                # The cache also remembers which files the Hub lacks, so a second load does not ask for them again.
+                if hub.try_to_load_from_cache(self.source, name, revision=self.folder.name) is None:
+                    hub.hf_hub_download(self.source, name, revision=self.folder.name)
         return self.folder / name
 
     def read_optional(self, name: str) -> dict[str, Any] | None:
@@ -85,19 +91,11 @@ class Checkpoint:
                     places[_unwrapped(stored).removeprefix(prefix)].append((path, stored))
         return Tensors(self.source, dict(places))
 
-    def _download(self, pattern: str, commit: str | None) -> Path:
-        """Gives the snapshot's folder, which is named after its commit."""
-        hub, is_small = require("huggingface_hub"), not pattern.endswith(".safetensors")
-
-        class Progress(require("huggingface_hub.utils").tqdm):  # type: ignore[misc]
-            def __init__(self, *arguments: Any, **settings: Any) -> None:
-                super().__init__(*arguments, **settings | ({"disable": True} if is_small else {}))
-
-        patterns = [pattern, "config.json"]  # it warns if nothing matches
+    @contextlib.contextmanager
+    def _hub(self) -> Iterator[ModuleType]:
+        hub = require("huggingface_hub")
         try:
-            return Path(
-                hub.snapshot_download(self.source, revision=commit, allow_patterns=patterns, tqdm_class=Progress)
-            )
+            yield hub
         except (OSError, ValueError) as error:
             raise OSError(f"{self.source} is not a folder, and cannot be fetched from the Hub: {error}") from error
 
@@ -125,7 +123,8 @@ class Checkpoint:
     def _numbered_shards(self) -> list[Path]:
         """The shards of a model with no index. Their names must show that they are one whole set."""
         if self._is_on_hub:
-            self._download(_SHARDS, self.folder.name)
+            with self._hub() as hub:
+                hub.snapshot_download(self.source, revision=self.folder.name, allow_patterns=_SHARDS)
         if not (paths := sorted(self.folder.glob(_SHARDS))):
             raise ValueError(f"{self.source} has no {_WHOLE} or {_INDEX}; weights in other formats are not read")
         names, count = [path.name for path in paths], len(paths)

@@ -1,10 +1,12 @@
 """A model's folder gives the logits and text that transformers gives, or an error that names the cause."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors.numpy import save_file
 from support.params import BF16, F16, F32
 from support.processes import edit
@@ -19,6 +21,7 @@ from attnkit.nn.checkpoint import Checkpoint
 STALE = {name: x[::-1].copy() for name, x in WEIGHTS.items()}
 HEAD = {"lm_head.weight": STALE["wte.weight"]}
 INDEX = "model.safetensors.index.json"
+COMMIT = "0123456789" * 4
 
 
 def update(name, **settings):
@@ -50,6 +53,39 @@ def test_a_fine_tuned_model_in_shards(folder, dtype):
     for shard in (1, 2):
         save_file(dict(saved[shard - 1 :: 2]), f"model-0000{shard}-of-00002.safetensors")
     assert_near(nn.load_gpt2(folder)(IDS), reference(IDS, rounded)[0])
+
+
+@pytest.fixture
+def hub(folder, monkeypatch):
+    """A Hub that has `folder` as the model "a/b", and cannot list it. Gives each (file, revision) that is asked for."""
+    asked, cache = [], folder / "cache"
+    snapshot = cache / "models--a--b" / "snapshots" / COMMIT
+    snapshot.mkdir(parents=True)
+
+    def download(model, name, revision=None):
+        asked.append((name, revision))
+        if model != "a/b":
+            raise OSError("no such model")
+        if not (folder / name).exists():
+            raise EntryNotFoundError(name)
+        return shutil.copy(folder / name, snapshot)
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", None)
+    return asked
+
+
+def test_a_models_files_are_downloaded_by_name_from_one_commit(hub):
+    for _ in range(2):
+        assert_near(nn.load("a/b")(IDS), reference(IDS)[0])
+    assert hub.count(("model.safetensors", COMMIT)) == 1
+    assert {revision for name, revision in hub if name != "config.json"} == {COMMIT}
+
+
+def test_a_model_that_the_hub_lacks(hub):
+    with pytest.raises(OSError, match="a/c is not a folder, and cannot be fetched from the Hub: no such model"):
+        nn.load("a/c")
 
 
 def test_the_whole_file_wins(folder):
