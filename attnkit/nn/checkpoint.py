@@ -59,10 +59,7 @@ class Checkpoint:
     def file(self, name: str) -> Path:
         """The path of that file, which need not exist."""
         if self._is_on_hub:
-            with self._hub() as hub, contextlib.suppress(require("huggingface_hub.errors").EntryNotFoundError):
-                # The cache also remembers which files the Hub lacks, so a second load does not ask for them again.
-                if hub.try_to_load_from_cache(self.source, name, revision=self.folder.name) is None:
-                    hub.hf_hub_download(self.source, name, revision=self.folder.name)
+            self._download_if_present(name)
         return self.folder / name
 
     def read_optional(self, name: str) -> dict[str, Any] | None:
@@ -98,6 +95,22 @@ class Checkpoint:
             yield hub
         except (OSError, ValueError) as error:
             raise OSError(f"{self.source} is not a folder, and cannot be fetched from the Hub: {error}") from error
+
+    def _download_if_present(self, name: str) -> None:
+        """A failed request raises. If it counted as an absent file, an adapter or settings would be silently lost."""
+        errors = require("huggingface_hub.errors")
+        with self._hub() as hub, contextlib.suppress(errors.EntryNotFoundError):
+            # The cache also remembers which files the Hub lacks, so a second load does not ask for them again.
+            if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(self.source, name, revision=self.folder.name):
+                return
+            try:
+                hub.hf_hub_download(self.source, name, revision=self.folder.name)
+            except errors.LocalEntryNotFoundError as error:
+                # A mirror's plain 404 also arrives as this error.
+                cause = error.__cause__
+                if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
+                    hint = "To use only the files that are already downloaded, set HF_HUB_OFFLINE=1"
+                    raise OSError(f"the request for {name} failed ({cause}). {hint}") from error
 
     def _weight_files(self, named: Any) -> list[Path]:
         """The file that the config names, or else the whole one, or else the index's shards, as in transformers."""

@@ -3,10 +3,12 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
+import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub.errors import EntryNotFoundError
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 from safetensors.numpy import save_file
 from support.params import BF16, F16, F32
 from support.processes import edit
@@ -71,6 +73,7 @@ def hub(folder, monkeypatch):
         return shutil.copy(folder / name, snapshot)
 
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
     monkeypatch.setattr("huggingface_hub.snapshot_download", None)
     return asked
@@ -81,6 +84,42 @@ def test_a_models_files_are_downloaded_by_name_from_one_commit(hub):
         assert_near(nn.load("a/b")(IDS), reference(IDS)[0])
     assert hub.count(("model.safetensors", COMMIT)) == 1
     assert {revision for name, revision in hub if name != "config.json"} == {COMMIT}
+
+
+def http_error(status):
+    return HfHubHTTPError(f"status {status}", response=Mock(status_code=status, headers={}))
+
+
+def fail_request(monkeypatch, file, cause):
+    """The request for that file fails as huggingface_hub reports it, whatever the cause."""
+    usual = huggingface_hub.hf_hub_download
+
+    def download(model, name, revision=None):
+        if name == file:
+            raise LocalEntryNotFoundError("not in the cache") from cause
+        return usual(model, name, revision)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+
+
+@pytest.mark.parametrize("file", ["adapter_config.json", "model.safetensors"])
+@pytest.mark.parametrize("cause", [http_error(503), http_error(429), TimeoutError("timed out")], ids=str)
+def test_a_failed_request_is_not_an_absent_file(hub, monkeypatch, file, cause):
+    fail_request(monkeypatch, file, cause)
+    with pytest.raises(OSError, match=f"the request for {file} failed .{cause}.*HF_HUB_OFFLINE=1"):
+        nn.load("a/b")
+
+
+def test_a_mirrors_plain_404_is_an_absent_file(hub, monkeypatch):
+    fail_request(monkeypatch, "adapter_config.json", http_error(404))
+    assert_near(nn.load("a/b")(IDS), reference(IDS)[0])
+
+
+def test_offline_mode_uses_the_files_already_downloaded(hub, monkeypatch):
+    nn.load("a/b")
+    fail_request(monkeypatch, "adapter_config.json", ConnectionError("offline"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_near(nn.load("a/b")(IDS), reference(IDS)[0])
 
 
 def test_a_model_that_the_hub_lacks(hub):
