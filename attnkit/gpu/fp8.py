@@ -63,7 +63,8 @@ class Forward(GpuKernel):
         block_q, block_kv = 128, 64 if has_large_bias or "score" in expressions.long_hooks(problem.variant) else 128
         # A long block spreads the cost of its maximum and its flush. With `deterministic`, padding may not choose it.
         if problem.has_plain_main_loop and max(dim, v_dim) <= 128 and not problem.deterministic:
-            block_q, block_kv = 192 if max(dim, v_dim) <= 64 else 128, 192
+            block_q = 192 if max(dim, v_dim) <= 64 else 128
+            block_kv = 192
         slice_columns = v_dim if v_dim <= _MAX_SLICE_COLUMNS else v_dim // 2
         return Tiles(dim, v_dim, block_q, tiling.fitted(problem, block_kv, of_keys=True), slice_columns)
 

@@ -99,7 +99,7 @@ class Checkpoint:
     def _download_if_present(self, name: str) -> None:
         """A failed request raises. If it counted as an absent file, an adapter or settings would be silently lost."""
         errors = require("huggingface_hub.errors")
-        with self._hub() as hub, contextlib.suppress(errors.EntryNotFoundError):
+        with self._hub() as hub:
             # The cache also remembers which files the Hub lacks, so a second load does not ask for them again.
             if hub.constants.HF_HUB_OFFLINE or hub.try_to_load_from_cache(self.source, name, revision=self.folder.name):
                 return
@@ -111,6 +111,8 @@ class Checkpoint:
                 if not (isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404):
                     hint = "To use only the files that are already downloaded, set HF_HUB_OFFLINE=1"
                     raise OSError(f"the request for {name} failed ({cause}). {hint}") from error
+            except errors.EntryNotFoundError:
+                pass  # the Hub says that the model has no such file
 
     def _weight_files(self, named: Any) -> list[Path]:
         """The file that the config names, or else the whole one, or else the index's shards, as in transformers."""

@@ -42,6 +42,7 @@ __host__ __device__ constexpr int operand_position(int key) {
   return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
 }
 
+// The lane of a quad that gets this key's scores.
 __host__ __device__ constexpr int lane_of_key(int key) { return key % 8 / 2; }
 
 // The blocks of all heads, in scratch memory. gpu/fp8.py fills it in.

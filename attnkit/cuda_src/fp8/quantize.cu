@@ -138,9 +138,9 @@ INLINE float common_largest(Shared& shared, int lane) {
     if (lane_in_quad() == 0) shared.key_sizes[r] = size;
   }
   __syncthreads();
-  float least = shared.key_sizes[2 * lane], most = least;
+  float least = shared.key_sizes[fragment_column(0, lane)], most = least;
   UNROLL for (int c = 1; c < BLOCK_KV / QUAD; ++c) {
-    const float size = shared.key_sizes[c / 2 * 8 + c % 2 + 2 * lane];
+    const float size = shared.key_sizes[fragment_column(c, lane)];
     least = fminf(least, size), most = ptx::max_nan(most, size);
   }
   return most / MAX_SIZE_RATIO <= least ? most : 0;
@@ -152,6 +152,7 @@ INLINE void quantize_keys(Shared& shared, const Params& p, const Head& head, int
   finish_loading();
   const int lane = lane_of_key(threadIdx.x / QUAD);  // the same for all of this quad's keys
   const float common = SHARES_SCALES ? common_largest(shared, lane) : 0;
+  // One thread stores it: the first of the quad that has this lane's first key.
   if (threadIdx.x == 2 * lane * QUAD) block.common_scales[lane] = common * (1 / INT8_MAX);
   NO_UNROLL for (int top = 0; top < BLOCK_KV; top += QUADS) {
     const int r = top + threadIdx.x / QUAD;

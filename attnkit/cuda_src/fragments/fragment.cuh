@@ -11,7 +11,8 @@ INLINE int lane_in_quad() { return threadIdx.x % QUAD; }
 
 // The tile's row and column for a thread's row `r` (0 or 1) and its `c`th column.
 INLINE int fragment_row(int r) { return threadIdx.x % WARP / QUAD + 8 * r; }
-INLINE int fragment_column(int c) { return c / 2 * 8 + c % 2 + 2 * lane_in_quad(); }
+INLINE int fragment_column(int c, int lane) { return c / 2 * 8 + c % 2 + 2 * lane; }
+INLINE int fragment_column(int c) { return fragment_column(c, lane_in_quad()); }
 
 template <int Width, class T = float> struct Fragment {
   static constexpr int COLUMNS = Width / QUAD;  // per thread
