@@ -62,11 +62,8 @@ class Network:
 
     def hidden(self, ids: Array, cache: Cache | None = None, depth: int | None = None) -> Array:
         """The states after all blocks, or so many, and the next norm. A cache must be inside its `_step`."""
-        library, like = arrays.library(self.device), self.embedding
-        x, residual = like.embed(library.asarray(ids)), None
-        if self.position_embedding is not None:
-            counted = cache._layers[0].step.positions if cache else library.arange(ids.shape[1])
-            residual = self.position_embedding.take(library.broadcast_to(counted, ids.shape), 0)
+        like, positions = self.embedding, cache._layers[0].step.positions if cache else None
+        x, residual = like.embed(arrays.library(self.device).asarray(ids), self.position_embedding, positions)
         for i, block in enumerate(self.blocks[:depth]):
             x, residual = block._step(like, x, residual, cache._layers[i] if cache else None)
         return normalise(like, self.final_norm if depth is None else self.blocks[depth].norm_1, x, residual)[0]

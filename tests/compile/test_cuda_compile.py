@@ -19,7 +19,7 @@ from attnkit.device import cuda_compiler, cuda_runtime, structs
 from attnkit.dispatch import registry
 from attnkit.gpu import decode, hopper_decode, invalid, preludes, tables
 from attnkit.gpu.abi import params, staging
-from attnkit.gpu.layers import linear, norm, rotary
+from attnkit.gpu.layers import embedding, linear, norm, rotary
 from attnkit.nn import generation_state
 from attnkit.variants import derivative
 from attnkit.verify.cases import VARIANTS, Shape
@@ -189,6 +189,7 @@ def test_the_layers_compile(capability, dtype, width):
         linear.vector_function(gpu, dtype, "swiglu", 1, inputs, 128, "RMS_NORM", True),
         linear.activation_function(gpu, dtype, "swiglu" if width % 8 else gelu),
         norm.function(gpu, dtype, width, "LAYER_NORM", True),
+        embedding.function(gpu, dtype, width),
         rotary.function(gpu, dtype, dtype, 96, True, True),
         cache.function(gpu, "find_slots"),
         generation_state.sample_function(gpu, dtype),
@@ -426,6 +427,7 @@ def with_structs(gpu):
         "BlockManager Batch Transfer PageTable": (cache.write_function(gpu, F16, F16).program, plain),
         "CheckedSide Result Results": (invalid.functions(gpu)[0].program, plain),
         "Norm": (norm.function(gpu, F16, 64, "RMS_NORM", False).program, plain),
+        "Lookup": (embedding.function(gpu, F16, 64).program, plain),
         "Heads Rotation Target": (rotary.function(gpu, F16, F16, 64, True, False).program, plain),
         "GenerationState SamplingParams": (generation_state.sample_function(gpu, F16).program, plain),
         "Sizes": (product.program, plain),

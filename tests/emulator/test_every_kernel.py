@@ -299,7 +299,7 @@ def test_sequences_that_are_out_of_range_on_the_gpu(emulated):
     ("dtype", "batch", "emulated"),
     [
         (F32, 2, running("layers/norm.cu", "layers/bias_activation.cu", "layers/linear_vector.cu", "layers/sample.cu")),
-        (F16, 7, running("layers/linear_hopper.cu")),  # more than 128 rows, for a cluster of two blocks
+        (F16, 7, running("layers/embedding.cu", "layers/linear_hopper.cu")),  # over 128 rows, for a cluster of two
     ],
     ids=["float32", "float16"],
 )

@@ -14,6 +14,7 @@ from attnkit import nn
 from attnkit.cpu import parallel
 from attnkit.device import cuda_runtime
 from attnkit.gpu.layers import linear
+from attnkit.nn.layers.vocabulary import Vocabulary
 
 every_dtype = pytest.mark.parametrize("dtype", [F64, F32, F16, BF16], ids=str)
 
@@ -33,6 +34,22 @@ def true_gelu(x, form):
     return x * (
         scipy.special.ndtr(x) if form == "exact" else scipy.special.expit((8 / np.pi) ** 0.5 * (x + 0.044715 * x**3))
     )
+
+
+@both_devices
+@every_dtype
+@pytest.mark.parametrize("width", [7, 100, 2056])
+def test_embeddings_are_the_tables_rows(device, dtype, width):
+    tokens, places = normal(dtype, (33, width), (9, width))
+    ids, positions = np.array([[32, 0], [5, 5], [0, 17]]).T, np.array([[8, 0, 1], [3, 4, 5]])
+    weight, table, *indices = on(device, tokens.T, places, ids, positions)
+    for given, wanted in [
+        ((None, None), [tokens[ids]]),
+        ((table, None), [tokens[ids], places[[[0, 1, 2]] * 2]]),
+        ((table, indices[1]), [tokens[ids], places[positions]]),
+    ]:
+        found = [host(x) for x in Vocabulary(weight).embed(indices[0], *given) if x is not None]
+        assert np.array(found, float).tolist() == np.array(wanted, float).tolist()
 
 
 @both_devices

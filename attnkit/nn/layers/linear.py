@@ -87,8 +87,9 @@ class GpuLinear:
         normalised, total = gpu_norm.apply(x, residual, norm)
         return self(normalised, False), total
 
-    def columns(self, indices: Array) -> Array:
-        return self._weights.matrix.take(indices, 0)[..., : self._inputs]
+    @property
+    def transposed_weight(self) -> Array:
+        return self._weights.matrix[:, : self._inputs]
 
     def _shaped(self, out: Array, x: Array) -> Array:
         out = out.reshape(*x.shape[:-1], self._weights.outputs)
