@@ -1,6 +1,6 @@
 // A model's first layer: a block copies one token's row of the embedding, and that of its position if the model has
-// such a table. The first norm adds them. CuPy's `take` would do, but it has no PDL, so each step of generation would
-// stall on it. Macros: WIDTH, PACK (which divides it), THREADS.
+// such a table. The first norm adds them. CuPy's `take` would do, but it has no programmatic dependent launch (PDL), so
+// each step of generation would stall on it. Macros: WIDTH, PACK (which divides it), THREADS.
 #include "layers/pack.cuh"
 #include "ptx/pdl.cuh"
 
@@ -20,7 +20,7 @@ struct Lookup {
   INLINE Stored* target() const { return reinterpret_cast<Stored*>(out + i64(blockIdx.x) * WIDTH); }
 };
 
-// `positions` is all zeros if the model has no such table.
+// `positions.table` is null if the model has no position embedding, as with RoPE.
 extern "C" __global__ __launch_bounds__(THREADS) void embed(const Lookup tokens, const Lookup positions) {
   ptx::griddepcontrol_launch_and_wait();
   const Stored *of_token = tokens.source(), *of_position = positions.table ? positions.source() : of_token;

@@ -22,7 +22,7 @@ def apply(
 ) -> tuple[Array, Array | None]:
     """The tables' rows for `ids` and for `positions`, which have one shape. Without `positions`, they count from 0.
 
-    Nothing checks the indices here. A table's rows are contiguous, and each starts on a whole pack.
+    The caller checks the indices. A table's rows are contiguous, and aligned for the widest load that divides them.
     """
     ids, width = staging.contiguous(ids, np.int64), table.shape[1]
 
